@@ -1,0 +1,1 @@
+"""Pixels: transforms, their translation into a plan, the decoders and the C kernel."""
