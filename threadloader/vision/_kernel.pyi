@@ -1,0 +1,30 @@
+from typing import Any
+
+def run(
+    sources: tuple[Any, ...],
+    out: Any,
+    width: int,
+    height: int,
+    channels_last: bool,
+    program: bytes,
+    table: Any,
+    key: int,
+    position: int,
+    max_pixels: float,
+    reduced_decode: bool,
+    instruction_set: str,
+    progress: Any,
+    /,
+) -> list[tuple[int, int]]:
+    """Fills `out` with one sample per source; returns (offset, status) of those it could not make.
+
+    A source is a path, a file's bytes, or uint8 pixels of shape (height, width, 3). Sample i draws
+    from `key` and `position + i`. `progress` is four doubles: the offset being worked on, and the
+    running totals of seconds spent reading, decoding and transforming.
+    """
+
+def jpeg_size(data: bytes, max_pixels: float, /) -> tuple[int, int] | None:
+    """Width and height, or None for a file that `run` would decline."""
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, fastest first."""

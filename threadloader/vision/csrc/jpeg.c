@@ -1,0 +1,182 @@
+#include "jpeg.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifndef JCS_EXTENSIONS
+#error "threadloader needs libjpeg-turbo, not another libjpeg"
+#endif
+
+#define FIRST_BLOCK 4096
+#define MAX_SCANS 500 /* as in decoding.py, which words the refusal */
+#define ROWS_AT_ONCE 16
+/* Upsampled chroma is wrong at the edge of a cropped decode, so this much more is decoded. */
+#define CHROMA_MARGIN 16
+
+enum { MARKER_RST0 = 0xD0, MARKER_RST7 = 0xD7, MARKER_SOI, MARKER_EOI, MARKER_SOS };
+
+static bool starts_like_jpeg(const uint8_t *data, size_t size)
+{
+    return size > 3 && data[0] == 0xFF && data[1] == MARKER_SOI && data[2] == 0xFF;
+}
+
+static bool read_exactly(int file, uint8_t *into, size_t size)
+{
+    while (size) {
+        ssize_t got = read(file, into, size);
+        if (got < 0 && errno == EINTR)
+            continue;
+        if (got <= 0)
+            return false;
+        into += got;
+        size -= (size_t)got;
+    }
+    return true;
+}
+
+Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, size_t *size)
+{
+    /* Looking first leaves a pipe unopened, so that its data is still there for Python. */
+    struct stat about;
+    if (stat(path, &about) || !S_ISREG(about.st_mode))
+        return DECLINED;
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return DECLINED;
+    *size = (size_t)about.st_size;
+    uint8_t head[FIRST_BLOCK], *whole = NULL;
+    size_t head_size = *size < FIRST_BLOCK ? *size : FIRST_BLOCK;
+    bool complete = read_exactly(file, head, head_size) && starts_like_jpeg(head, head_size) &&
+                    (whole = scratch_reserve(scratch, SLOT_FILE, *size)) &&
+                    read_exactly(file, whole + head_size, *size - head_size);
+    close(file);
+    if (!complete)
+        return DECLINED;
+    *data = memcpy(whole, head, head_size);
+    return DONE;
+}
+
+/* The marker that ends the compressed data at `at`, or `end`. */
+static const uint8_t *skip_scan(const uint8_t *at, const uint8_t *end)
+{
+    while ((at = memchr(at, 0xFF, (size_t)(end - at))) && end - at >= 2) {
+        bool restart = at[1] >= MARKER_RST0 && at[1] <= MARKER_RST7;
+        if (at[1] != 0 && at[1] != 0xFF && !restart)
+            return at;
+        at++;
+    }
+    return end;
+}
+
+/* A cropped decode stops early and would miss a cut, so the markers are followed to the end here.
+   Returns how many segments follow the first scan, or -1 for a file that is not whole. */
+static int segments_after_first_scan(const uint8_t *data, size_t size)
+{
+    const uint8_t *at = data + 2, *end = data + size;
+    int scans = 0, later_segments = 0;
+    while (end - at >= 2 && at[0] == 0xFF && scans <= MAX_SCANS) {
+        int marker = at[1];
+        if (marker == 0xFF) {
+            at++;
+            continue;
+        }
+        if (marker == MARKER_EOI)
+            return scans ? later_segments : -1;
+        ptrdiff_t length = end - at >= 4 ? at[2] << 8 | at[3] : 0;
+        bool has_length = marker >= 0xC0 && (marker < MARKER_RST0 || marker > MARKER_EOI);
+        if (!has_length || length < 2 || length > end - at - 2)
+            break;
+        at += 2 + length;
+        later_segments += scans > 0;
+        if (marker == MARKER_SOS) {
+            scans++;
+            at = skip_scan(at, end);
+        }
+    }
+    return -1;
+}
+
+static void escape(j_common_ptr info) { longjmp(((Jpeg *)info)->escape, 1); }
+
+/* Pillow passes over libjpeg's warnings too. */
+static void keep_quiet(j_common_ptr info, int level)
+{
+    (void)info;
+    (void)level;
+}
+
+static bool read_header(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels,
+                        int later_segments)
+{
+    struct jpeg_decompress_struct *info = &jpeg->info;
+    if (setjmp(jpeg->escape))
+        return false;
+    jpeg_create_decompress(info);
+    jpeg_mem_src(info, data, size);
+    jpeg_read_header(info, TRUE);
+    /* A file with several scans is read to its end whatever the crop; one with a single scan is
+       not, so nothing that could be faulty may follow that scan. */
+    return info->data_precision == 8 && (info->num_components == 1 || info->num_components == 3) &&
+           (double)info->image_width * info->image_height <= max_pixels &&
+           (later_segments == 0 || jpeg_has_multiple_scans(info));
+}
+
+Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels)
+{
+    int later_segments = starts_like_jpeg(data, size) ? segments_after_first_scan(data, size) : -1;
+    if (later_segments < 0)
+        return DECLINED;
+    memset(&jpeg->info, 0, sizeof jpeg->info);
+    jpeg->info.err = jpeg_std_error(&jpeg->errors);
+    jpeg->errors.error_exit = escape;
+    jpeg->errors.emit_message = keep_quiet;
+    if (read_header(jpeg, data, size, max_pixels, later_segments))
+        return DONE;
+    jpeg_close(jpeg);
+    return DECLINED;
+}
+
+static Status decode_part(struct jpeg_decompress_struct *info, Rect part, Scratch *scratch,
+                          Image *image)
+{
+    jpeg_start_decompress(info);
+    int full_width = (int)info->output_width;
+    if (part.x + part.width > full_width || part.y + part.height > (int)info->output_height)
+        return DECLINED;
+
+    /* The smoothing of an unfinished progressive file reaches further than the margin. */
+    int margin = info->progressive_mode ? full_width : info->max_h_samp_factor > 1 ? CHROMA_MARGIN : 0;
+    JDIMENSION left = (JDIMENSION)max_int(part.x - margin, 0);
+    JDIMENSION width = (JDIMENSION)min_int(part.x + part.width + margin, full_width) - left;
+    jpeg_crop_scanline(info, &left, &width);
+
+    Image decoded = scratch_image(scratch, SLOT_IMAGE_A, (int)width, part.height);
+    if (!decoded.pixels)
+        return NO_MEMORY;
+    if (part.y && jpeg_skip_scanlines(info, (JDIMENSION)part.y) != (JDIMENSION)part.y)
+        return DECLINED;
+    for (int y = 0, got; y < part.height; y += got) {
+        JSAMPROW rows[ROWS_AT_ONCE];
+        int count = min_int(ROWS_AT_ONCE, part.height - y);
+        for (int i = 0; i < count; i++)
+            rows[i] = row_of(&decoded, y + i);
+        if (!(got = (int)jpeg_read_scanlines(info, rows, (JDIMENSION)count)))
+            return DECLINED;
+    }
+    *image = part_of(&decoded, (Rect){part.x - (int)left, 0, part.width, part.height});
+    return DONE;
+}
+
+Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, Image *image)
+{
+    jpeg->info.out_color_space = JCS_EXT_RGBX;
+    jpeg->info.scale_denom = (unsigned)divisor;
+    if (setjmp(jpeg->escape))
+        return DECLINED;
+    return decode_part(&jpeg->info, part, scratch, image);
+}
+
+void jpeg_close(Jpeg *jpeg) { jpeg_destroy_decompress(&jpeg->info); }

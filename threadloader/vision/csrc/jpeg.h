@@ -1,0 +1,29 @@
+/* Reads JPEG files and decodes a part of one. Whatever is unusual is declined, never guessed at. */
+#ifndef THREADLOADER_JPEG_H
+#define THREADLOADER_JPEG_H
+
+#include <setjmp.h>
+#include <stdio.h>
+
+#include <jpeglib.h>
+
+#include "scratch.h"
+
+typedef struct {
+    struct jpeg_decompress_struct info;
+    struct jpeg_error_mgr errors;
+    jmp_buf escape;
+} Jpeg;
+
+/* The file's bytes, in SLOT_FILE. Other formats are declined after their first block. */
+Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, size_t *size);
+
+/* Checks that the file is whole and reads its header. After DONE, call jpeg_close. */
+Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels);
+
+/* Decodes `part` of the image at 1/divisor of its size, into SLOT_IMAGE_A. */
+Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, Image *image);
+
+void jpeg_close(Jpeg *jpeg);
+
+#endif

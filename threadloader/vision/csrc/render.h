@@ -1,0 +1,20 @@
+/* Applies steps, computing only the pixels that reach the result. */
+#ifndef THREADLOADER_RENDER_H
+#define THREADLOADER_RENDER_H
+
+#include "geometry.h"
+#include "scratch.h"
+#include "simd.h"
+
+/* needed[i] is the part of step i's input that reaches the result; needed[count] is the result. */
+typedef struct {
+    Rect needed[2 * MAX_OPS + 1];
+} Regions;
+
+void find_regions(Regions *regions, const Steps *steps);
+
+/* `image` comes in as needed[0] of the source, in SLOT_IMAGE_A, and leaves as the result. */
+Status render(Image *image, const Steps *steps, const Regions *regions, Scratch *scratch,
+              const Simd *simd);
+
+#endif

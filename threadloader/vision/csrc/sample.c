@@ -1,0 +1,107 @@
+#include "sample.h"
+
+#include <time.h>
+
+#include "jpeg.h"
+#include "render.h"
+
+typedef struct {
+    const Recipe *recipe;
+    uint64_t position;
+    Scratch *scratch;
+    Steps steps;
+    Regions regions;
+    Image image;
+} Work;
+
+/* Seconds since `*mark`, which moves on to now. */
+static double lap(double *mark)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    double before = *mark;
+    *mark = (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+    return *mark - before;
+}
+
+static Status resolve(Work *work, int width, int height)
+{
+    const Recipe *recipe = work->recipe;
+    Steps *steps = &work->steps;
+    Status status = resolve_steps(steps, recipe->ops, recipe->op_count, width, height, recipe->key,
+                                  work->position);
+    if (status == DONE && (steps->width != recipe->width || steps->height != recipe->height))
+        return WRONG_OUTPUT_SIZE;
+    return status;
+}
+
+static Status load_jpeg(Work *work, const uint8_t *data, size_t size)
+{
+    Jpeg jpeg;
+    Status status = jpeg_open(&jpeg, data, size, work->recipe->max_pixels);
+    if (status != DONE)
+        return status;
+    status = resolve(work, (int)jpeg.info.image_width, (int)jpeg.info.image_height);
+    if (status == DONE) {
+        int divisor = work->recipe->reduced_decode ? reduce_steps(&work->steps) : 1;
+        find_regions(&work->regions, &work->steps);
+        status = jpeg_decode(&jpeg, work->regions.needed[0], divisor, work->scratch, &work->image);
+    }
+    jpeg_close(&jpeg);
+    return status;
+}
+
+static Status load_pixels(Work *work, const Source *source)
+{
+    Status status = resolve(work, source->width, source->height);
+    if (status != DONE)
+        return status;
+    find_regions(&work->regions, &work->steps);
+    Rect part = work->regions.needed[0];
+    work->image = scratch_image(work->scratch, SLOT_IMAGE_A, part.width, part.height);
+    if (!work->image.pixels)
+        return NO_MEMORY;
+    const ptrdiff_t column = source->strides[1], channel = source->strides[2];
+    for (int y = 0; y < part.height; y++) {
+        const uint8_t *row = source->data + (part.y + y) * source->strides[0] + part.x * column;
+        uint8_t *out = row_of(&work->image, y);
+        for (int x = 0; x < part.width; x++, out += PIXEL_BYTES) {
+            const uint8_t *in = row + x * column;
+            uint8_t red = in[0], green = in[channel], blue = in[2 * channel];
+            out[0] = red, out[1] = green, out[2] = blue, out[3] = 0;
+        }
+    }
+    return DONE;
+}
+
+Status make_sample(const Output *output, const Source *source, const Recipe *recipe,
+                   uint64_t position, Timing *timing)
+{
+    Work work;
+    work.recipe = recipe;
+    work.position = position;
+    if (!(work.scratch = scratch_of_thread()))
+        return NO_MEMORY;
+    const uint8_t *data = source->data;
+    size_t size = source->size;
+    Status status = DONE;
+    double mark = 0;
+    lap(&mark);
+
+    if (source->kind == SOURCE_PATH) {
+        status = jpeg_read_file((const char *)source->data, work.scratch, &data, &size);
+        timing->read += lap(&mark);
+    }
+    if (status == DONE) {
+        bool encoded = source->kind != SOURCE_PIXELS;
+        status = encoded ? load_jpeg(&work, data, size) : load_pixels(&work, source);
+        timing->decode += lap(&mark);
+    }
+    if (status == DONE)
+        status = render(&work.image, &work.steps, &work.regions, work.scratch, recipe->simd);
+    if (status == DONE)
+        recipe->simd->store(output, &work.image);
+    scratch_trim(work.scratch);
+    timing->transform += lap(&mark);
+    return status;
+}

@@ -1,0 +1,34 @@
+/* One sample from its source to its place in the batch. Nothing from here on touches Python. */
+#ifndef THREADLOADER_SAMPLE_H
+#define THREADLOADER_SAMPLE_H
+
+#include "geometry.h"
+#include "simd.h"
+
+typedef struct {
+    enum { SOURCE_PATH, SOURCE_ENCODED, SOURCE_PIXELS } kind;
+    const uint8_t *data; /* a file name, a file's bytes, or the first pixel */
+    size_t size;         /* of a file's bytes */
+    int width, height;   /* of pixels */
+    ptrdiff_t strides[3]; /* of pixels, in bytes: row, column, channel */
+} Source;
+
+typedef struct {
+    const Op *ops;
+    int op_count;
+    uint64_t key;
+    int width, height; /* that the program must arrive at */
+    double max_pixels;
+    bool reduced_decode;
+    const Simd *simd;
+} Recipe;
+
+/* Seconds, added to by every sample. */
+typedef struct {
+    double read, decode, transform;
+} Timing;
+
+Status make_sample(const Output *output, const Source *source, const Recipe *recipe,
+                   uint64_t position, Timing *timing);
+
+#endif

@@ -1,0 +1,133 @@
+#include "simd.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+
+#include <immintrin.h>
+#include <string.h>
+
+/* Only these functions use AVX2, so the module still loads on a processor without it. */
+#define AVX2 __attribute__((target("avx2")))
+#define LANES 8
+
+AVX2 static inline __m256i load(const uint8_t *row, int x)
+{
+    return _mm256_loadu_si256((const __m256i *)(row + (ptrdiff_t)x * PIXEL_BYTES));
+}
+
+AVX2 static inline void put(uint8_t *row, int x, __m256i pixels)
+{
+    _mm256_storeu_si256((__m256i *)(row + (ptrdiff_t)x * PIXEL_BYTES), pixels);
+}
+
+AVX2 static inline __m256i spread(const int16_t pair[2])
+{
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    return _mm256_set1_epi32(both);
+}
+
+AVX2 static inline __m256i blend_block(const Image *from, const Taps *taps, int x)
+{
+    const __m256i zero = _mm256_setzero_si256();
+    __m256i high[4], low[4];
+    for (int i = 0; i < 4; i++) {
+        high[i] = zero;
+        low[i] = _mm256_set1_epi32(1 << (WEIGHT_BITS - 1));
+    }
+    const uint8_t *row = row_of(from, taps->first);
+    const WeightPair *pair = taps->pairs;
+    for (int left = taps->count;; left -= 2, pair++, row += 2 * from->stride) {
+        __m256i upper = load(row, x), lower = load(left > 1 ? row + from->stride : row, x);
+        __m256i front = _mm256_unpacklo_epi8(upper, lower);
+        __m256i back = _mm256_unpackhi_epi8(upper, lower);
+        __m256i levels[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
+                             _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
+        __m256i high_weights = spread(pair->high), low_weights = spread(pair->low);
+        for (int i = 0; i < 4; i++) {
+            high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(levels[i], high_weights));
+            low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(levels[i], low_weights));
+        }
+        if (left <= 2)
+            break;
+    }
+    __m256i sum[4];
+    for (int i = 0; i < 4; i++) {
+        __m256i whole = _mm256_add_epi32(_mm256_slli_epi32(high[i], WEIGHT_LOW_BITS), low[i]);
+        sum[i] = _mm256_srai_epi32(whole, WEIGHT_BITS);
+    }
+    return _mm256_packus_epi16(_mm256_packs_epi32(sum[0], sum[1]),
+                               _mm256_packs_epi32(sum[2], sum[3]));
+}
+
+/* The loops below work on copies of their arguments, which the compiler may keep in registers. */
+AVX2 static void blend(const Image *to, const Image *from, const Taps *taps)
+{
+    const Image out = *to, in = *from;
+    if (out.width < LANES) {
+        blend_scalar(to, from, taps);
+        return;
+    }
+    for (int y = 0; y < out.height; y++) {
+        const Taps row_taps = taps[y];
+        FOR_EACH_BLOCK(x, out.width, LANES)
+            put(row_of(&out, y), x, blend_block(&in, &row_taps, x));
+    }
+}
+
+/* Four pixels from each of two rows that lie four apart. */
+AVX2 static inline __m256i load_halves(const Image *image, int x, int y)
+{
+    const uint8_t *upper = row_of(image, y) + (ptrdiff_t)x * PIXEL_BYTES;
+    __m256i pixels = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)upper));
+    return _mm256_inserti128_si256(pixels,
+                                   _mm_loadu_si128((const __m128i *)(upper + 4 * image->stride)), 1);
+}
+
+AVX2 static void transpose(const Image *to, const Image *from)
+{
+    const Image out = *to, in = *from;
+    if (in.width < 4 || in.height < LANES) {
+        transpose_scalar(to, from);
+        return;
+    }
+    FOR_EACH_BLOCK(y, in.height, LANES) {
+        FOR_EACH_BLOCK(x, in.width, 4) {
+            __m256i a = load_halves(&in, x, y), b = load_halves(&in, x, y + 1);
+            __m256i c = load_halves(&in, x, y + 2), d = load_halves(&in, x, y + 3);
+            __m256i ab_front = _mm256_unpacklo_epi32(a, b), ab_back = _mm256_unpackhi_epi32(a, b);
+            __m256i cd_front = _mm256_unpacklo_epi32(c, d), cd_back = _mm256_unpackhi_epi32(c, d);
+            put(row_of(&out, x), y, _mm256_unpacklo_epi64(ab_front, cd_front));
+            put(row_of(&out, x + 1), y, _mm256_unpackhi_epi64(ab_front, cd_front));
+            put(row_of(&out, x + 2), y, _mm256_unpacklo_epi64(ab_back, cd_back));
+            put(row_of(&out, x + 3), y, _mm256_unpackhi_epi64(ab_back, cd_back));
+        }
+    }
+}
+
+AVX2 static void mirror(const Image *to, const Image *from)
+{
+    const Image out = *to, in = *from;
+    if (out.width < LANES) {
+        mirror_scalar(to, from);
+        return;
+    }
+    const __m256i reversed = _mm256_setr_epi32(7, 6, 5, 4, 3, 2, 1, 0);
+    for (int y = 0; y < out.height; y++) {
+        FOR_EACH_BLOCK(x, out.width, LANES) {
+            __m256i pixels = load(row_of(&in, y), out.width - LANES - x);
+            put(row_of(&out, y), x, _mm256_permutevar8x32_epi32(pixels, reversed));
+        }
+    }
+}
+
+const Simd *simd_avx2(void)
+{
+    static const Simd simd = {"avx2", blend, transpose, mirror, store_scalar};
+    return __builtin_cpu_supports("avx2") ? &simd : NULL;
+}
+
+#else
+
+const Simd *simd_avx2(void) { return NULL; }
+
+#endif

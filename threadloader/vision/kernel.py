@@ -1,0 +1,153 @@
+"""Calls the C kernel, and hands it through Pillow whatever it declines to decode itself."""
+
+import math
+import sys
+import warnings
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from . import decoding
+
+try:
+    from . import _kernel
+except ImportError as error:
+    _SUPPLIER = (
+        "xcode-select --install; brew install jpeg-turbo"
+        if sys.platform == "darwin"
+        else "apt install gcc libjpeg62-turbo-dev (Debian), libjpeg-turbo8-dev (Ubuntu), or "
+        "dnf install gcc libjpeg-turbo-devel"
+    )
+    MISSING: str | None = (
+        f"threadloader's native kernel is missing ({error}), so images load through Pillow at about "
+        f"the speed of torch's loader. Building it needs a C compiler and libjpeg-turbo's headers: "
+        f"{_SUPPLIER}. Then install threadloader again with pip's --force-reinstall --no-deps "
+        "--no-cache-dir."
+    )
+    INSTRUCTION_SET = ""
+else:
+    MISSING = None
+    INSTRUCTION_SET = _kernel.instruction_sets()[0]
+
+Source = str | bytes | np.ndarray  # a path, a file's bytes, or uint8 pixels (H, W, 3)
+
+
+class Status(IntEnum):
+    """Mirrors csrc/image.h."""
+
+    DONE = 0
+    DECLINED = 1
+    CROP_TOO_LARGE = 2
+    BAD_SIZE = 3
+    WRONG_OUTPUT_SIZE = 4
+    NO_MEMORY = 5
+
+
+_ERRORS = {
+    Status.CROP_TOO_LARGE: (ValueError, "Required crop size is larger than the image"),
+    Status.BAD_SIZE: (ValueError, "the transform makes its width or height zero or absurdly large"),
+    Status.WRONG_OUTPUT_SIZE: (ValueError, "the transform does not give it the size of its batch"),
+    Status.NO_MEMORY: (MemoryError, "there is not enough memory for it"),
+}
+
+
+class Progress(array):
+    """What the kernel reports while it runs; other threads may read it."""
+
+    CURRENT, READ, DECODE, TRANSFORM = range(4)
+
+    def __new__(cls) -> "Progress":
+        return super().__new__(cls, "d", bytes(32))
+
+
+@cache
+def warn_if_missing() -> None:
+    if MISSING:
+        warnings.warn(MISSING, stacklevel=2)
+
+
+def jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """Width and height, if the kernel can decode these bytes."""
+    return _kernel.jpeg_size(data, Image.MAX_IMAGE_PIXELS or math.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    program: bytes
+    table: np.ndarray
+    reduced_decode: bool = False
+
+    def render(
+        self,
+        sources: Sequence[Source],
+        out: np.ndarray,
+        name_of: Callable[[int], str],
+        key: int = 0,
+        position: int = 0,
+        progress: Progress | None = None,
+    ) -> list[tuple[int, Exception]]:
+        """Makes out[i] from sources[i], drawing from `key` and `position + i`.
+
+        `out` has shape (N, 3, H, W) and is laid out channels first or last. Returns the offset
+        and the error of each sample that failed, named by `name_of(offset)`.
+        """
+        progress = Progress() if progress is None else progress
+        failures: list[tuple[int, Exception]] = []
+        for offset, status in self._run(sources, out, key, position, progress):
+            if status == Status.DECLINED:
+                progress[Progress.CURRENT] = offset
+                try:
+                    pixels = self._decode(sources[offset], name_of(offset), progress)
+                except Exception as error:
+                    failures.append((offset, error))
+                    continue
+                retry = self._run(
+                    [pixels], out[offset : offset + 1], key, position + offset, progress
+                )
+                status = retry[0][1] if retry else Status.DONE
+            if status != Status.DONE:
+                kind, reason = _ERRORS[Status(status)]
+                failures.append((offset, kind(f"cannot transform {name_of(offset)}: {reason}")))
+        return failures
+
+    @staticmethod
+    def _decode(source: Any, name: str, progress: Progress) -> np.ndarray:
+        start = perf_counter()
+        data = decoding.read(source, name) if isinstance(source, str) else source
+        read = perf_counter()
+        pixels = np.asarray(decoding.decode(data, name))
+        progress[Progress.READ] += read - start
+        progress[Progress.DECODE] += perf_counter() - read
+        return pixels
+
+    def _run(
+        self,
+        sources: Sequence[Source],
+        out: np.ndarray,
+        key: int,
+        position: int,
+        progress: Progress,
+    ) -> list[tuple[int, int]]:
+        channels_last = not out.flags.c_contiguous
+        return _kernel.run(
+            tuple(sources),
+            out.transpose(0, 2, 3, 1) if channels_last else out,
+            out.shape[3],
+            out.shape[2],
+            channels_last,
+            self.program,
+            self.table,
+            key,
+            position,
+            Image.MAX_IMAGE_PIXELS or math.inf,
+            self.reduced_decode,
+            INSTRUCTION_SET,
+            progress,
+        )

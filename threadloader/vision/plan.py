@@ -1,0 +1,118 @@
+"""Divides a transform into stages: the kernel's where it gives the same result, else the user's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .operations import (
+    KERNEL_FILTERS,
+    MAX_ARGUMENT,
+    MAX_INSTRUCTIONS,
+    InterpolationMode,
+    Opcode,
+    levels_of,
+)
+from .picture import as_written
+from .stages import AsWritten, KernelPass, Stage
+from .tone import Tone
+from .transforms.base import Step
+from .transforms.geometry import Geometry
+from .translation import NotNative, as_geometry, flatten, is_tone, is_v2, known_name
+
+# Drawing in Python can take one instruction more than the kernel's own, as can an orientation.
+_MAX_PLANNED_INSTRUCTIONS = MAX_INSTRUCTIONS // 2 - 2
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    stages: tuple[Stage, ...]
+
+    @property
+    def has_native_stage(self) -> bool:
+        return any(not isinstance(stage, AsWritten) for stage in self.stages)
+
+    @property
+    def single_pass(self) -> KernelPass | None:
+        """The one call of the kernel that goes all the way to a tensor, if there is one."""
+        match self.stages:
+            case (KernelPass() as only,) if only.tone.makes_tensor:
+                return only
+        return None
+
+    def __call__(self, value: Any) -> Any:
+        for stage in self.stages:
+            value = stage(value)
+        return as_written(value)
+
+
+def make_plan(transform: Step | None, channels: int = 3) -> Plan:
+    """The plan for `transform` as it is now, applied to PIL images of 3 channels or 1."""
+    stages: list[Stage] = []
+    is_tensor = False
+    for step in () if transform is None else flatten(transform):
+        last = stages[-1] if stages else None
+        try:
+            if isinstance(last, KernelPass):
+                stages[-1] = joined = _join(last, step)
+            elif is_tensor:
+                raise NotNative("it follows a step that ran as written on a tensor")
+            else:
+                stages.append(joined := _join(KernelPass(Tone(channels)), step))
+            is_tensor = joined.tone.makes_tensor
+        except NotNative as reason:
+            stages.append(AsWritten(step, str(reason)))
+    return Plan(tuple(stages))
+
+
+def _join(before: KernelPass, step: Step) -> KernelPass:
+    steps = (*before.steps, step)
+    if is_tone(step):
+        return KernelPass(before.tone.then(step), steps, before.moves)
+    move = as_geometry(step)
+    if move is None:
+        raise NotNative(
+            "the kernel lacks it" if known_name(step) else "it is not a known transform"
+        )
+    _require_kernel_settings(move, before.tone)
+    if before.tone.makes_tensor:
+        _require_same_result_on_levels(step, move, before.tone)
+    joined = KernelPass(before.tone, steps, (*before.moves, (move, before.tone.makes_tensor)))
+    if len(joined.program()) > _MAX_PLANNED_INSTRUCTIONS:
+        raise NotNative("too many steps come before it")
+    return joined
+
+
+def _require_kernel_settings(move: Geometry, tone: Tone) -> None:
+    mode = getattr(move, "interpolation", InterpolationMode.NEAREST)
+    if mode not in KERNEL_FILTERS:
+        raise NotNative(f"the kernel has nearest, bilinear and bicubic, not {mode.value}")
+    try:
+        fill = levels_of(getattr(move, "fill", 0), tone.channels, float)
+        whole_numbers = [
+            argument
+            for code, *arguments in move._program(on_tensor=False)
+            for argument in arguments
+            if code not in (Opcode.RANDOM_AREA, Opcode.FLIP)
+        ]
+    except (TypeError, ValueError) as error:
+        raise NotNative(str(error)) from None
+    if not all(level in range(256) for level in fill):
+        raise NotNative("its fill is not a level from 0 to 255")
+    if not all(0 <= number <= MAX_ARGUMENT and number % 1 == 0 for number in whole_numbers):
+        raise NotNative("a size or padding is negative, fractional or huge")
+
+
+def _require_same_result_on_levels(step: Step, move: Geometry, tone: Tone) -> None:
+    """The kernel moves pixels first and converts them last, whatever order the user wrote."""
+    fill = move._fill()
+    black_stays_zero = fill == 0 and not tone.values[:, 0].any()
+    if fill is not None and not (tone.is_identity() or black_stays_zero):
+        raise NotNative("it may pad values that are already scaled; put it before them")
+    mode = getattr(move, "interpolation", InterpolationMode.NEAREST)
+    if mode is InterpolationMode.NEAREST:
+        return
+    if mode is InterpolationMode.NEAREST_EXACT or not getattr(move, "antialias", None):
+        raise NotNative("on a tensor it samples other pixels than Pillow does")
+    # Only v2 clips a bicubic filter's overshoot between the passes, and only for uint8.
+    bilinear = mode is InterpolationMode.BILINEAR
+    if not (bilinear or is_v2(step) if tone.is_identity() else bilinear and tone.is_linear()):
+        raise NotNative("it resizes these values otherwise than Pillow; put it before the tensor")
