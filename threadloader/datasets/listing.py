@@ -1,0 +1,66 @@
+"""Finds the image files under a folder, in torchvision's order."""
+
+import os
+from collections.abc import Callable, Iterator
+
+TORCHVISION_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+EXTENSIONS = (*TORCHVISION_EXTENSIONS, ".avif", ".gif", ".jfif", ".jpe", ".mpo")
+
+# Folders in which tools leave copies, thumbnails or metadata under the names of images.
+_LITTER = frozenset({".ipynb_checkpoints", "__MACOSX", ".AppleDouble", "@eaDir", ".git"})
+
+# The real paths of the folders that a walk came through, each with its final separator.
+Trail = tuple[str, ...]
+
+
+def subfolders(root: str) -> list[str]:
+    return sorted(name for name, _ in _scan(root, (_real(root),))[1])
+
+
+def images_under(
+    root: str, subfolder: str = "", is_valid_file: Callable[[str], bool] | None = None
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder that has images, as its path with the final separator, and their names."""
+    top = os.path.join(root, subfolder)
+    found = []
+    pending: list[tuple[str, Trail]] = [(top, (_real(root), _real(top)))]
+    while pending:
+        folder, trail = pending.pop()
+        files, children = _scan(folder, trail)
+        pending += [(os.path.join(folder, name), (*trail, real)) for name, real in children]
+        found.append((folder, files))
+    for folder, files in sorted(found):
+        prefix = os.path.join(folder, "")
+        files.sort()
+        if is_valid_file is None:
+            names = [name for name in files if name.lower().endswith(EXTENSIONS)]
+        else:
+            names = [name for name in files if is_valid_file(prefix + name)]
+        if names:
+            yield prefix, names
+
+
+def _scan(folder: str, trail: Trail) -> tuple[list[str], list[tuple[str, str]]]:
+    """The names of the files, and the name and real path of each folder worth entering."""
+    files, folders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if name.startswith("._"):  # the resource fork of a file that came from macOS
+                continue
+            try:
+                is_folder = entry.is_dir()
+            except OSError:  # a link that leads nowhere fails when it is loaded, by name
+                is_folder = False
+            if not is_folder:
+                files.append(name)
+            elif name not in _LITTER:
+                real = _real(entry.path) if entry.is_symlink() else trail[-1] + name + os.sep
+                # A link to anything above the trail would lead back into it.
+                if not any(visited.startswith(real) for visited in trail):
+                    folders.append((name, real))
+    return files, folders
+
+
+def _real(folder: str) -> str:
+    return os.path.join(os.path.realpath(folder), "")
