@@ -54,7 +54,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
     def _list(
         self, is_valid_file: Callable[[str], bool] | None, allow_empty: bool
     ) -> Iterator[tuple[str, int, list[str]]]:
-        """Yields folder by folder, so that few names are held at once; fills classes and targets."""
+        """Yields folder by folder, to hold few names at once. Fills `classes` and `targets`."""
         root, empty = os.path.expanduser(self.root), []
         for name in subfolders(root):
             label, count_before = len(self.classes), len(self.targets)

@@ -1,13 +1,35 @@
 """Reads and decodes image files through Pillow, with errors that name the file."""
 
 import io
+import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from .quiet import quiet_pillow
+
+MAX_SCANS = 500  # as in csrc/jpeg.c; an ordinary progressive file has about 10
+
+_JPEG_START, _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
+# The end of the image, or a marker that a length follows.
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HOLDERS_OF_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
 
 @dataclass(frozen=True)
@@ -23,25 +45,117 @@ def read(path: str | os.PathLike[str], name: str) -> bytes:
 
 def decode(data: bytes, name: str, exif_orientation: bool = False) -> Image.Image:
     """The RGB image in a file's bytes. `name` is how errors refer to the file."""
-    with _naming(name):
-        if not data:
-            raise UnidentifiedImageError("the file is empty")
-        return _open(data).convert("RGB")
+    with _naming(name), quiet_pillow():
+        file = _open(data)
+        image = _to_rgb(file)
+        return _turn(image, _orientation_of(file)) if exif_orientation else image
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """An image that someone else opened, turned as its metadata says."""
+    with quiet_pillow():
+        image.load()
+        return _turn(image, _orientation_of(image))
 
 
 def metadata(data: bytes) -> dict[Any, Any]:
     """The `info` that the decoded image would carry."""
     try:
-        return _open(data).info
+        with quiet_pillow():
+            return _open(data).info
     except Exception:  # the kernel reads some files that Pillow does not
         return {}
 
 
+def jpeg_orientation(data: bytes, name: str) -> tuple[int, dict[Any, Any]]:
+    """The EXIF orientation, 1 to 8, and the `info` that the image carries once it is upright."""
+    with _naming(name), quiet_pillow():
+        file = _open(data)
+        orientation = _orientation_of(file)
+    return orientation, file.info if orientation == 1 else _without_orientation(file.info)
+
+
+def identify(data: bytes, name: str) -> str:
+    """The format, such as "JPEG", by content."""
+    with _naming(name), quiet_pillow():
+        return _open(data).format or "unknown"
+
+
 def _open(data: bytes) -> Image.Image:
+    """Reads the header and enforces the limits. No memory is taken for pixels yet."""
+    if not data:
+        raise UnidentifiedImageError("the file is empty")
+    is_jpeg = data.startswith(_JPEG_START)
+    if is_jpeg and _has_too_many_scans(data):
+        raise OSError(f"it has more than {MAX_SCANS} scans, which is the limit for a JPEG")
     try:
-        return Image.open(io.BytesIO(data))
+        file = Image.open(io.BytesIO(data))
     except UnidentifiedImageError:
         raise UnidentifiedImageError("cannot identify image file") from None
+    except Image.DecompressionBombError:  # Pillow's message gives twice the limit
+        raise _too_many_pixels("it has") from None
+    if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):
+        raise _too_many_pixels(f"at {file.width} x {file.height} it has")
+    if is_jpeg:
+        # libjpeg cannot pause an arithmetic-coded file between two of Pillow's blocks.
+        file.decodermaxblock = len(data)
+    return file
+
+
+def _too_many_pixels(subject: str) -> Exception:
+    return Image.DecompressionBombError(
+        f"{subject} more than the limit of {Image.MAX_IMAGE_PIXELS} pixels; "
+        "raise PIL.Image.MAX_IMAGE_PIXELS if you trust the file"
+    )
+
+
+def _has_too_many_scans(data: bytes) -> bool:
+    """Each scan costs a pass over the whole image, however few bytes it has."""
+    if data.count(_START_OF_SCAN) <= MAX_SCANS:
+        return False
+    # Those bytes also occur in metadata and after the image, so follow the markers as libjpeg does.
+    scans, at = 0, 2
+    while scans <= MAX_SCANS and (marker := _MARKER.search(data, at)):
+        if marker[0] == _END_OF_IMAGE:
+            break
+        scans += marker[0] == _START_OF_SCAN
+        at = marker.end() + max(int.from_bytes(data[marker.end() : marker.end() + 2]), 2)
+    return scans > MAX_SCANS
+
+
+def _to_rgb(file: Image.Image) -> Image.Image:
+    # Mode I also stands for signed and 32-bit samples, whose range nothing tells.
+    if not (file.mode.startswith("I;16") or file.mode == "I" and file.format in ("PNG", "PPM")):
+        return file.convert("RGB")
+    # Pillow would clip these to white. The top 8 bits are what it keeps of 16-bit colour.
+    file.load()
+    bits = getattr(file, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
+    image = Image.fromarray((np.asarray(file) >> (bits - 8)).astype(np.uint8)).convert("RGB")
+    image.info = {key: value for key, value in file.info.items() if key != "transparency"}
+    return image
+
+
+def _orientation_of(file: Image.Image) -> int:
+    if file.format == "TIFF":  # Pillow always turns these itself
+        return 1
+    try:
+        orientation = file.getexif().get(ExifTags.Base.Orientation, 1)
+        return int(orientation) if orientation in _TURNS else 1
+    except Exception:  # damaged metadata is no reason to lose the picture
+        return 1
+
+
+def _turn(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation == 1:
+        return image
+    turned = image.transpose(_TURNS[orientation])
+    turned.info = _without_orientation(turned.info)
+    return turned
+
+
+def _without_orientation(info: dict[Any, Any]) -> dict[Any, Any]:
+    """Keeps a later step from turning the image again. Editing damaged EXIF instead can fail."""
+    return {key: value for key, value in info.items() if key not in _HOLDERS_OF_ORIENTATION}
 
 
 @contextmanager

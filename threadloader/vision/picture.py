@@ -8,16 +8,30 @@ import numpy as np
 from PIL import Image
 
 from . import decoding, kernel
-from .operations import Size
+from .operations import Instruction, Opcode, Size
+
+_MIRROR, _FLIP, _TRANSPOSE = (Opcode.FLIP, False, 1), (Opcode.FLIP, True, 1), (Opcode.TRANSPOSE,)
+# By EXIF orientation.
+_TURNS: dict[int, tuple[Instruction, ...]] = {
+    1: (),
+    2: (_MIRROR,),
+    3: (_MIRROR, _FLIP),
+    4: (_FLIP,),
+    5: (_TRANSPOSE,),
+    6: (_FLIP, _TRANSPOSE),
+    7: (_MIRROR, _FLIP, _TRANSPOSE),
+    8: (_TRANSPOSE, _FLIP),
+}
 
 
 @dataclass
 class Picture:
     source: bytes | np.ndarray  # a JPEG that the kernel can decode, or uint8 pixels (H, W, 3)
-    size: Size
+    size: Size  # after the prefix
     name: str = "the image"
     info: bytes | dict[Any, Any] = field(default_factory=dict)  # PIL's, or the file that has it
     options: decoding.Options = decoding.Options()
+    prefix: tuple[Instruction, ...] = ()  # turns the source upright; a program must start with it
 
     def with_pixels(self, pixels: np.ndarray) -> "Picture":
         return Picture(pixels, (pixels.shape[1], pixels.shape[0]), self.name, self.info)
@@ -51,8 +65,10 @@ def open_source(source: Any, options: decoding.Options, name: str | None = None)
     if isinstance(source, bytes | bytearray | memoryview):
         data, name = bytes(source), name or f"an image of {len(source)} bytes"
         if not kernel.MISSING and (size := kernel.jpeg_size(data)):
-            return Picture(data, size, name, data, options)
+            return _undecoded_jpeg(data, size, name, options)
         return decoding.decode(data, name, options.exif_orientation)
+    if options.exif_orientation and isinstance(source, Image.Image):
+        return decoding.upright(source)
     if not isinstance(source, np.ndarray):
         return source
     channels = source.shape[2:]
@@ -64,3 +80,11 @@ def open_source(source: Any, options: decoding.Options, name: str | None = None)
     if channels == (3,):
         return Picture(source, (source.shape[1], source.shape[0]), name or "the image")
     return Image.fromarray(source[..., 0] if channels == (1,) else source)
+
+
+def _undecoded_jpeg(data: bytes, size: Size, name: str, options: decoding.Options) -> Picture:
+    if not options.exif_orientation:
+        return Picture(data, size, name, data, options)
+    orientation, info = decoding.jpeg_orientation(data, name)
+    prefix = _TURNS[orientation]
+    return Picture(data, size[::-1] if _TRANSPOSE in prefix else size, name, info, options, prefix)

@@ -1,0 +1,40 @@
+"""Silences Pillow's warnings on one thread.
+
+`warnings.catch_warnings` swaps the filters of the whole process, so threads that use it hide one
+another's warnings and can restore the wrong filters. This adds one filter and leaves it in place:
+it matches only on a thread that is inside `quiet_pillow`.
+"""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_thread = threading.local()
+_adding = threading.Lock()
+
+
+class _MatchesWhileQuiet(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return getattr(_thread, "is_quiet", False)
+
+
+class WhileDecoding(Warning, metaclass=_MatchesWhileQuiet):
+    """To a filter, every warning is of this category while its thread is quiet."""
+
+
+@contextmanager
+def quiet_pillow() -> Iterator[None]:
+    if not _filter_comes_first():
+        with _adding:
+            if not _filter_comes_first():
+                warnings.filterwarnings("ignore", category=WhileDecoding, module=r"PIL\.")
+    was_quiet, _thread.is_quiet = getattr(_thread, "is_quiet", False), True
+    try:
+        yield
+    finally:
+        _thread.is_quiet = was_quiet
+
+
+def _filter_comes_first() -> bool:
+    return any(entry[2] is WhileDecoding for entry in warnings.filters[:1])
