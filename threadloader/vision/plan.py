@@ -1,8 +1,9 @@
-"""Divides a transform into stages: the kernel's where it gives the same result, else the user's."""
+"""Divides a transform into stages: native where that gives the same result, else the user's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from .augmenting import ErasePass, Fork, PixelPass, pixel_pass
 from .operations import (
     KERNEL_FILTERS,
     MAX_ARGUMENT,
@@ -12,11 +13,13 @@ from .operations import (
     levels_of,
 )
 from .picture import as_written
-from .stages import AsWritten, KernelPass, Stage
+from .stages import AsWritten, KernelPass, Stage, name_of
 from .tone import Tone
+from .transforms.augmentation import Grayscale, RandomErasing
 from .transforms.base import Step
+from .transforms.branching import Branching
 from .transforms.geometry import Geometry
-from .translation import NotNative, as_geometry, flatten, is_tone, is_v2, known_name
+from .translation import NotNative, as_drawer, as_geometry, flatten, is_tone, is_v2, known_name
 
 # Drawing in Python can take one instruction more than the kernel's own, as can an orientation.
 _MAX_PLANNED_INSTRUCTIONS = MAX_INSTRUCTIONS // 2 - 2
@@ -46,21 +49,70 @@ class Plan:
 
 def make_plan(transform: Step | None, channels: int = 3) -> Plan:
     """The plan for `transform` as it is now, applied to PIL images of 3 channels or 1."""
-    stages: list[Stage] = []
-    is_tensor = False
-    for step in () if transform is None else flatten(transform):
-        last = stages[-1] if stages else None
+    return Plan(tuple(_divide([] if transform is None else [transform], Tone(channels))))
+
+
+def _divide(transforms: list[Step], start: Tone) -> list[Stage]:
+    """The stages for a Picture that stands for what `start` makes of a PIL image."""
+    stages: list[Stage] = [KernelPass(start)] if start.makes_tensor else []
+    obstacle = None
+    for step in (step for transform in transforms for step in flatten(transform)):
+        open_pass = stages[-1] if stages and isinstance(stages[-1], KernelPass) else None
+        before = open_pass or KernelPass(Tone(start.channels))
         try:
-            if isinstance(last, KernelPass):
-                stages[-1] = joined = _join(last, step)
-            elif is_tensor:
-                raise NotNative("it follows a step that ran as written on a tensor")
-            else:
-                stages.append(joined := _join(KernelPass(Tone(channels)), step))
-            is_tensor = joined.tone.makes_tensor
+            if obstacle:
+                raise NotNative(obstacle)
+            replacement = _continue(before, step)
         except NotNative as reason:
             stages.append(AsWritten(step, str(reason)))
-    return Plan(tuple(stages))
+            if before.tone.makes_tensor:
+                obstacle = "it follows a step that ran as written on a tensor"
+            continue
+        stages[len(stages) - bool(open_pass) :] = replacement
+        match stages[-1]:
+            case ErasePass():
+                obstacle = "it follows the erasing of a scaled tensor; put it before that"
+            case PixelPass(drawer=Grayscale(num_output_channels=1)):
+                obstacle = "it follows a step that leaves one channel"
+    return stages
+
+
+def _continue(before: KernelPass, step: Step) -> list[Stage]:
+    """The stages that do the work of `before` and then that of `step`."""
+    drawer, tone = as_drawer(step), before.tone
+    if drawer is None:
+        return [_join(before, step)]
+    if tone.channels != 3:
+        raise NotNative("augmentations are native only on RGB images")
+    if tone.makes_tensor and not tone.is_identity():
+        if isinstance(drawer, RandomErasing):
+            return [before, ErasePass(step, drawer)]
+        raise NotNative("it works on values that are already scaled; put it before them")
+    stage: Stage
+    if isinstance(drawer, Branching):
+        stage = _fork(step, drawer, tone)
+    else:
+        stage = pixel_pass(step, drawer, tone.makes_tensor)
+    # A uint8 tensor holds the very levels of the picture, so making it can wait.
+    return [*_up_to_pixels(before), stage, *([KernelPass(tone)] if tone.makes_tensor else [])]
+
+
+def _up_to_pixels(last: KernelPass) -> list[Stage]:
+    return [replace(last, tone=Tone(last.tone.channels))] if last.steps else []
+
+
+def _fork(step: Step, drawer: Branching, tone: Tone) -> Fork:
+    branches = [_divide(transforms, tone) for transforms in drawer._branches()]
+    written = [stage for branch in branches for stage in branch if isinstance(stage, AsWritten)]
+    if written and (tone.makes_tensor or len(written) == sum(map(len, branches))):
+        raise NotNative(f"it holds {name_of(written[0].step)}: {written[0].reason}")
+    if tone.makes_tensor:
+        for branch in branches:
+            last = branch.pop()
+            if not isinstance(last, KernelPass) or last.tone.steps != tone.steps:
+                raise NotNative("it holds a conversion")
+            branch += _up_to_pixels(last)
+    return Fork(step, drawer, tuple(map(tuple, branches)))
 
 
 def _join(before: KernelPass, step: Step) -> KernelPass:

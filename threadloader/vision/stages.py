@@ -1,7 +1,7 @@
 """The stages of a plan. Each is called with one sample and says what it is when printed."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class KernelPass:
         return value
 
     def _render(self, picture: Picture) -> Any:
-        size, program = picture.size, []
+        size, program = picture.size, [*picture.prefix]
         for move, on_tensor in self.moves:
             for operation in move._draw(*size):
                 size = operation.size_after(size)
@@ -78,7 +78,8 @@ class KernelPass:
         return picture.with_pixels(out.transpose(1, 2, 0))
 
     def __str__(self) -> str:
-        return f"native: {', '.join(map(name_of, self.steps))}"
+        return f"native: {', '.join(map(name_of, self.steps)) or 'back to a tensor'}"
 
 
-Stage = KernelPass | AsWritten
+class Stage(Protocol):
+    def __call__(self, value: Any, /) -> Any: ...

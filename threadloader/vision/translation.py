@@ -5,12 +5,16 @@ Only an exact, unmodified type counts. Anything else might do anything, and runs
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from .transforms import geometry
+from .transforms import augmentation, automatic, branching, geometry
 from .transforms.base import Step, Transform
+from .transforms.policies import sub_policies
+
+Ours = TypeVar("Ours", bound=Transform)
+Drawer = augmentation.Augmentation | branching.Branching
 
 # Steps whose result for a pixel's channel depends on nothing but its level there.
 _TONE_STEPS = {
@@ -27,6 +31,7 @@ _GEOMETRY_STEPS = {
     kind.__name__: kind
     for kind in (
         geometry.CenterCrop,
+        geometry.Pad,
         geometry.RandomCrop,
         geometry.RandomHorizontalFlip,
         geometry.RandomResizedCrop,
@@ -34,7 +39,29 @@ _GEOMETRY_STEPS = {
         geometry.Resize,
     )
 }
-_BEHAVIOUR = ("__call__", "forward", "transform", "get_params", "make_params")
+_DRAWING_STEPS: dict[str, type[Drawer]] = {
+    kind.__name__: kind
+    for kind in (
+        augmentation.ColorJitter,
+        augmentation.GaussianBlur,
+        augmentation.Grayscale,
+        augmentation.RandomAffine,
+        augmentation.RandomErasing,
+        augmentation.RandomGrayscale,
+        augmentation.RandomRotation,
+        augmentation.RandomSolarize,
+        automatic.AutoAugment,
+        automatic.RandAugment,
+        automatic.TrivialAugmentWide,
+        branching.RandomApply,
+        branching.RandomChoice,
+    )
+}
+_BEHAVIOUR = (
+    *("__call__", "forward", "transform", "get_params", "make_params"),
+    *("_apply_image_or_video_transform", "_augmentation_space", "_get_random_item"),
+    *("_call_kernel", "_draw", "_generate_value", "_get_params", "_transform"),
+)
 _LIBRARIES = ("threadloader.vision.", "torchvision.transforms.", "torch.nn.modules.")
 
 
@@ -88,6 +115,26 @@ def as_geometry(step: Step) -> geometry.Geometry | None:
         if settings["padding"]:
             left, right, top, bottom = settings["padding"]
             settings["padding"] = left, top, right, bottom
+    return _rebuilt(step, kind, settings)
+
+
+def as_drawer(step: Any) -> Drawer | None:
+    """Our transform that draws as `step` does now, if it is an augmentation or picks a branch."""
+    kind = _DRAWING_STEPS.get(known_name(step) or "")
+    if kind is None:
+        return None
+    settings = _settings_for(kind, step)
+    if kind is augmentation.RandomErasing and is_v2(step) and settings["value"] is None:
+        settings["value"] = "random"
+    drawer = _rebuilt(step, kind, settings)
+    if not isinstance(step, Transform):
+        drawer._draws_as_v2 = is_v2(step)
+        if isinstance(drawer, automatic.FromMenu):
+            _require_usual_menu(step, drawer)
+    return drawer
+
+
+def _rebuilt(step: Step, kind: type[Ours], settings: dict[str, Any]) -> Ours:
     if is_v2(step):
         _require_unedited(step)
     try:
@@ -97,13 +144,39 @@ def as_geometry(step: Step) -> geometry.Geometry | None:
 
 
 def _settings_for(kind: type[Transform], step: Step) -> dict[str, Any]:
-    return {name: getattr(step, name) for name in inspect.signature(kind).parameters}
+    try:
+        return {name: getattr(step, name) for name in inspect.signature(kind).parameters}
+    except AttributeError as error:  # one unpickled from another version of its library
+        raise NotNative(f"it lacks the setting {error.name}") from None
+
+
+def _require_usual_menu(step: Any, drawer: automatic.FromMenu) -> None:
+    """People edit these tables to drop an operation, to tame one or to bring their own policy."""
+    if isinstance(drawer, automatic.AutoAugment):
+        pairs = getattr(step, "_policies" if is_v2(step) else "policies", None)
+        if pairs != sub_policies(drawer.policy):
+            raise NotNative("its policy was changed after it was made")
+    if not is_v2(step):
+        return  # v1 has a method, which known_name has seen to
+    bins, width, height = getattr(drawer, "num_magnitude_bins", 10), 301, 203
+    theirs = []
+    for name, (make, signed) in getattr(step, "_AUGMENTATION_SPACE", {}).items():
+        magnitudes = make(bins, height, width)
+        theirs.append((name, None if magnitudes is None else magnitudes.tolist(), signed))
+    ours = [
+        (name, drawer._magnitudes(name, bins, (width, height)), name in automatic.SIGNED)
+        for name in drawer._menu
+    ]
+    if theirs != ours:
+        raise NotNative("its operations or their magnitudes were changed")
 
 
 def _require_unedited(step: Any) -> None:
     """v2 works from private copies of two settings, which a later edit does not reach."""
     if hasattr(step, "_log_ratio"):
-        if not torch.equal(step._log_ratio, torch.tensor(step.ratio).log()):
+        if not torch.equal(
+            step._log_ratio, torch.tensor(step.ratio, device=step._log_ratio.device).log()
+        ):
             raise NotNative("its ratio was changed after it was made")
     elif hasattr(step, "_fill") and step._fill != {"others": _as_list(step.fill)}:
         raise NotNative("its fill depends on the type or was changed after it was made")

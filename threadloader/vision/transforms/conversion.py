@@ -13,26 +13,26 @@ from .base import Transform
 def _channels_first(image: Any) -> torch.Tensor:
     if not isinstance(image, Image.Image | np.ndarray):
         raise TypeError(f"expected a PIL image or a numpy array, got {type(image)}")
-    values = np.atleast_3d(image)
+    values = np.atleast_3d(np.asarray(image))
     if values.ndim != 3:
         raise ValueError(f"expected an image of 2 or 3 dimensions, got shape {values.shape}")
     return torch.from_numpy(values.transpose(2, 0, 1).copy())
 
 
-def _white(dtype: torch.dtype) -> int:
-    return 1 if dtype == torch.bool else torch.iinfo(dtype).max
+def white_of(dtype: torch.dtype) -> int:
+    return 1 if dtype == torch.bool or dtype.is_floating_point else torch.iinfo(dtype).max
 
 
-def _rescale(image: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def rescale(image: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if image.dtype == dtype or (image.is_floating_point() and dtype.is_floating_point):
         return image.to(dtype)
     if dtype.is_floating_point:
-        return image.to(dtype) / _white(image.dtype)
+        return image.to(dtype) / white_of(image.dtype)
     if image.is_floating_point():
         if dtype.itemsize >= max(image.dtype.itemsize, 4):
             raise RuntimeError(f"{image.dtype} is too coarse to be scaled to {dtype}")
-        return (image * (_white(dtype) + 1 - 1e-3)).to(dtype)  # 1.0 must stay below the overflow
-    shift = _white(dtype).bit_length() - _white(image.dtype).bit_length()
+        return (image * (white_of(dtype) + 1 - 1e-3)).to(dtype)  # 1.0 must stay below the overflow
+    shift = white_of(dtype).bit_length() - white_of(image.dtype).bit_length()
     wide = image.to(torch.int64)
     return (wide << shift if shift > 0 else wide >> -shift).to(dtype)
 
@@ -61,9 +61,7 @@ class ToTensor(Transform):
     def __call__(self, image: Any) -> torch.Tensor:
         is_bilevel = isinstance(image, Image.Image) and image.mode == "1"
         tensor = _channels_first(image.convert("L") if is_bilevel else image)
-        return (
-            _rescale(tensor, torch.get_default_dtype()) if tensor.dtype == torch.uint8 else tensor
-        )
+        return rescale(tensor, torch.get_default_dtype()) if tensor.dtype == torch.uint8 else tensor
 
 
 class ConvertImageDtype(Transform):
@@ -75,7 +73,7 @@ class ConvertImageDtype(Transform):
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         if not isinstance(image, torch.Tensor):
             raise TypeError(f"expected a tensor, got {type(image)}")
-        return _rescale(image, self.dtype)
+        return rescale(image, self.dtype)
 
 
 class ToDtype(Transform):
@@ -91,8 +89,8 @@ class ToDtype(Transform):
         if not isinstance(image, torch.Tensor):
             return image
         if self.scale and self.dtype.is_floating_point and not image.is_floating_point():
-            return image.to(self.dtype) * (1 / _white(image.dtype))  # v2 multiplies, v1 divides
-        return _rescale(image, self.dtype) if self.scale else image.to(self.dtype)
+            return image.to(self.dtype) * (1 / white_of(image.dtype))  # v2 multiplies, v1 divides
+        return rescale(image, self.dtype) if self.scale else image.to(self.dtype)
 
 
 class Normalize(Transform):

@@ -7,7 +7,7 @@ of an image that it has yet to read.
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from ..operations import (
     encode_filter,
     size_of,
 )
+from . import checks, draws
 from .base import Transform
 
 _AREA_ATTEMPTS = 10
@@ -69,14 +70,6 @@ def _sides(size: int | Sequence[int]) -> list[int]:
 def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     sides = _sides(size)
     return sides[0], sides[-1]
-
-
-def _uniform(low: float, high: float) -> torch.Tensor:
-    return torch.empty(1, device="cpu").uniform_(low, high)
-
-
-def _up_to(most: int) -> int:
-    return int(torch.randint(0, most + 1, (), device="cpu"))
 
 
 class Resize(Geometry):
@@ -153,12 +146,39 @@ class CenterCrop(_Sized):
 def padding_of(padding: int | Sequence[int], padding_mode: str, fill: Any) -> Padding:
     """From torchvision's arguments: one number, (x, y) or (left, top, right, bottom)."""
     sides = list(padding) if isinstance(padding, Sequence) else [padding]
-    if len(sides) not in (1, 2, 4):
-        raise ValueError(f"padding must be 1, 2 or 4 numbers, got {padding!r}")
+    if len(sides) not in (1, 2, 4) or not all(isinstance(side, Integral) for side in sides):
+        raise ValueError(f"padding must be 1, 2 or 4 ints, got {padding!r}")
     if padding_mode not in BORDERS:
         raise ValueError(f"padding_mode must be one of {BORDERS}, got {padding_mode!r}")
     left, top, right, bottom = sides * (4 // len(sides))
     return Padding(left, top, right, bottom, padding_mode, fill)
+
+
+class Pad(Geometry):
+    """Pads by one number, (x, y) or (left, top, right, bottom). A negative number crops."""
+
+    def __init__(
+        self, padding: int | Sequence[int], fill: Any = 0, padding_mode: str = "constant"
+    ) -> None:
+        self.padding = padding
+        self.fill = checks.fill_colour(fill)
+        self.padding_mode = padding_mode
+        self._padding()
+
+    def _padding(self) -> Padding:
+        return padding_of(self.padding, self.padding_mode, self.fill)
+
+    def _size_after(self, size: Size | None) -> Size | None:
+        return size and self._padding().size_after(size)
+
+    def _draw(self, width: int, height: int) -> list[Operation]:
+        return [self._padding()]
+
+    def _program(self, on_tensor: bool) -> list[Instruction]:
+        return [self._padding().encode(on_tensor)]
+
+    def _fill(self) -> Any:
+        return (self.fill or 0) if self.padding_mode == "constant" else None
 
 
 class RandomCrop(_Sized):
@@ -187,7 +207,7 @@ class RandomCrop(_Sized):
         return [(given, (0, 0)), (Padding(0, 0, 0, 0, *given[4:]), self._size_after(None))]
 
     def _corner(self, spare_x: int, spare_y: int) -> tuple[int, int]:
-        top, left = (_up_to(spare_y), _up_to(spare_x)) if spare_x or spare_y else (0, 0)
+        top, left = (draws.up_to(spare_y), draws.up_to(spare_x)) if spare_x or spare_y else (0, 0)
         return left, top
 
     def _draw(self, width: int, height: int) -> list[Operation]:
@@ -225,8 +245,8 @@ class RandomCropV2(RandomCrop):
         return [(paddings[0][0], paddings[-1][1])]
 
     def _corner(self, spare_x: int, spare_y: int) -> tuple[int, int]:
-        top = spare_y and _up_to(spare_y)
-        return spare_x and _up_to(spare_x), top
+        top = spare_y and draws.up_to(spare_y)
+        return spare_x and draws.up_to(spare_x), top
 
 
 class RandomResizedCrop(_Sized):
@@ -253,12 +273,12 @@ class RandomResizedCrop(_Sized):
     def _draw_crop(self, width: int, height: int) -> Crop:
         log_ratios = torch.tensor(self.ratio, device="cpu").log().tolist()
         for _ in range(_AREA_ATTEMPTS):
-            area = width * height * _uniform(*self.scale).item()
-            ratio = _uniform(*log_ratios).exp().item()
+            area = width * height * draws.uniform(*self.scale)
+            ratio = draws.log_uniform(*log_ratios)
             part_x, part_y = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < part_x <= width and 0 < part_y <= height:
-                top = _up_to(height - part_y)
-                return Crop(_up_to(width - part_x), top, part_x, part_y)
+                top = draws.up_to(height - part_y)
+                return Crop(draws.up_to(width - part_x), top, part_x, part_y)
         part_x, part_y = width, height
         if width / height < self.ratio[0]:
             part_y = round(width / self.ratio[0])
@@ -280,12 +300,10 @@ class _RandomFlip(Geometry):
     _vertical: bool
 
     def __init__(self, p: float = 0.5) -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"p must be between 0 and 1, got {p!r}")
-        self.p = p
+        self.p = checks.probability(p)
 
     def _draw(self, width: int, height: int) -> list[Operation]:
-        return [Flip(self._vertical)] if torch.rand(1, device="cpu") < self.p else []
+        return [Flip(self._vertical)] if draws.chance(self.p) else []
 
     def _program(self, on_tensor: bool) -> list[Instruction]:
         return [(Opcode.FLIP, self._vertical, self.p)]

@@ -1,0 +1,129 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from tests.pictures import MEAN, STD, train_recipe
+from tests.vision.augmentations import BICUBIC, gaps_under_one_seed, noise
+from threadloader.vision.plan import make_plan
+from threadloader.vision.stages import AsWritten
+
+pytest.importorskip("cv2")
+
+scale = v2.ToDtype(torch.float32, scale=True)
+
+
+def outline(steps, channels=3):
+    return [str(stage) for stage in make_plan(v2.Compose(steps), channels).stages]
+
+
+def test_geometry_and_conversions_are_a_single_pass():
+    single = make_plan(v1.Compose([v1.Pad((1, 2)), v1.ToTensor()])).single_pass
+    assert single.size_after((10, 20)) == (12, 24)
+    assert single.size_after(None) is None
+    assert make_plan(train_recipe(v2)).single_pass.size_after(None) == (32, 32)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [[v1.Resize(8)], [v1.ColorJitter(0.1), v1.ToTensor()], [v1.ToTensor(), v1.RandomErasing()]],
+)
+def test_anything_else_is_not(steps):
+    plan = make_plan(v1.Compose(steps))
+    assert plan.has_native_stage
+    assert plan.single_pass is None
+
+
+def test_no_transform_and_an_unknown_one_have_nothing_native():
+    assert not make_plan(None).has_native_stage
+    assert not make_plan(v1.RandomApply([abs])).has_native_stage
+
+
+def test_augmentations_lie_between_a_head_and_a_tail():
+    steps = [
+        v1.Resize(8),
+        v1.RandAugment(),
+        v1.ToTensor(),
+        v1.Normalize(MEAN, STD),
+        v1.RandomErasing(),
+    ]
+    names = ["Resize", "RandAugment", "ToTensor, Normalize", "RandomErasing"]
+    assert outline(steps) == [f"native: {name}" for name in names]
+
+
+def test_a_uint8_tensor_is_made_only_when_something_needs_it():
+    assert outline([v2.ToImage(), v2.RandAugment(), v2.GaussianBlur(3), abs]) == [
+        "native: ToImage",
+        "native: RandAugment",
+        "native: GaussianBlur",
+        "native: back to a tensor",
+        "as written: abs (it is not a known transform)",
+    ]
+
+
+@pytest.mark.parametrize(
+    "steps, reason",
+    [
+        ([v1.Resize(9, v1.InterpolationMode.LANCZOS)], "lanczos"),
+        ([v1.Pad(-2)], "negative"),
+        ([v1.RandomInvert()], "lacks"),
+        ([v1.RandomRotation(30, fill=9.5)], "fill"),
+        ([v1.Grayscale(), v1.ColorJitter(0.5)], "one channel"),
+        ([v1.ToTensor(), v1.ColorJitter(0.5)], "already scaled"),
+        ([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Pad(2)], "already scaled"),
+        ([v1.ToTensor(), v1.RandomErasing(), v1.Normalize(MEAN, STD)], "erasing"),
+        ([v2.ToImage(), v2.RandomRotation(30, expand=True)], "expands"),
+        ([v2.ToImage(), v2.Grayscale()], "one channel"),
+        ([v2.ToImage(), v2.RandomApply([v2.RandomSolarize(9), v2.ToPILImage()])], "ToPILImage"),
+        ([v2.ToImage(), v2.RandomApply([scale])], "conversion"),
+        ([v1.RandomHorizontalFlip()] * 15, "too many"),
+    ],
+)
+def test_what_would_differ_runs_as_written_and_says_why(steps, reason):
+    transform = v2.Compose(steps)
+    plan = make_plan(transform)
+    assert isinstance(plan.stages[-1], AsWritten)
+    assert reason in plan.stages[-1].reason
+    for seed in range(4):
+        assert not gaps_under_one_seed(plan, transform, noise(30, 20), seed).any()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.RandomErasing(1)],
+        [v1.RandomRotation(9, fill=(1, 2))],
+        [v2.ToImage(), v2.RandomRotation(9, BICUBIC)],
+        [v2.ToImage(), v2.RandomSolarize(256, 1)],
+    ],
+)
+def test_what_torchvision_refuses_is_left_for_it_to_refuse(steps):
+    plan = make_plan(v2.Compose(steps))
+    assert isinstance(plan.stages[-1], AsWritten)
+    with pytest.raises((AttributeError, TypeError, ValueError)):
+        plan(noise(30, 20))
+
+
+def test_with_one_channel_augmentations_run_as_written():
+    assert outline([v1.Pad(2), v1.RandomRotation(9), v1.ToTensor()], channels=1) == [
+        "native: Pad",
+        "as written: RandomRotation (augmentations are native only on RGB images)",
+        "native: ToTensor",
+    ]
+
+
+def test_works_without_opencv_and_torchvision():
+    script = """
+import sys
+sys.modules["cv2"] = sys.modules["torchvision"] = None
+from PIL import Image
+from threadloader import fuse, transforms as T
+fused = fuse(T.Compose([T.Resize(8), T.RandAugment(), T.GaussianBlur(3), T.ToTensor()]))
+print(fused, fused(Image.new("RGB", (20, 20))).shape)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "as written: RandAugment (it needs OpenCV" in printed.stdout, printed.stderr
+    assert "[3, 8, 8]" in printed.stdout

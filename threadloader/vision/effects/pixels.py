@@ -1,0 +1,173 @@
+"""Carries out an effect on contiguous uint8 pixels of shape (H, W, 3), through OpenCV.
+
+The pixels stand for a PIL image or for a tensor, which torchvision rounds differently. They may be
+the user's own array, so nothing here writes to them.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+
+from . import kinds, pixel_warps, tensors
+
+_LEVELS = np.arange(256, dtype=np.uint8)
+# Pillow's 16-bit weights and its rounding. Every sum fits float32 exactly; cvtColor's are coarser.
+_PILLOW_LUMA = np.array([[19595, 38470, 7471, 32768]], np.float32) / 65536
+_TENSOR_LUMA = np.array([[*tensors.LUMA_WEIGHTS, 0]], np.float32)
+# (red - blue + 255) * 511 + (green - blue + 255)
+_HUE_PLACE = np.array([[511, 1, -512, 255 * 512]], np.float32)
+_SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+_SIGMAS_THAT_SHOW = 5.5  # a tap further out moves a pixel by less than 0.0001 levels
+_BAND_PIXELS = 1 << 16  # OpenCV keeps work of this size on the calling thread
+
+
+def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarray:
+    """The result has shape (H, W) for Gray(1)."""
+    match effect:
+        case kinds.Brightness(factor):
+            return _look_up(pixels, _blended_levels(0, factor))
+        case kinds.Contrast(factor):
+            mean = cv2.sumElems(_luma(pixels, on_tensor))[0] / (pixels.size // 3)
+            return _look_up(pixels, _blended_levels(mean if on_tensor else int(mean + 0.5), factor))
+        case kinds.Saturation(factor):
+            return _blend(pixels, cv2.merge([_luma(pixels, on_tensor)] * 3), factor)
+        case kinds.Sharpness(factor):
+            return _blend(pixels, _smooth(pixels), factor)
+        case kinds.Hue(turns) if on_tensor:
+            return _in_bands(_turn_hue_in_floats, pixels, turns)
+        case kinds.Hue():
+            return _in_bands(_turn_hue, pixels, effect.steps)
+        case kinds.Gray(channels):
+            gray = _luma(pixels, on_tensor)
+            return gray if channels == 1 else cv2.merge([gray] * 3)
+        case kinds.Posterize():
+            return pixels & np.uint8(effect.mask)
+        case kinds.Solarize(threshold):
+            kept = _LEVELS < (np.float32 if on_tensor else np.float64)(threshold)
+            return _look_up(pixels, np.where(kept, _LEVELS, ~_LEVELS))
+        case kinds.Invert():
+            return ~pixels
+        case kinds.AutoContrast():
+            return _stretch(pixels)
+        case kinds.Equalize():
+            return cv2.merge([_equalize(plane) for plane in cv2.split(pixels)])
+        case kinds.Blur():
+            return _blur(pixels, effect)
+        case kinds.Erase(rows, columns, values):
+            erased = pixels.copy()
+            erased[rows, columns] = values.to(torch.uint8).permute(1, 2, 0).numpy()
+            return erased
+        case kinds.Warp():
+            return pixel_warps.warp(pixels, effect, on_tensor)
+    raise TypeError(f"unknown effect {effect!r}")
+
+
+def _in_bands(change: Callable[..., np.ndarray], pixels: np.ndarray, setting: object) -> np.ndarray:
+    """Keeps OpenCV from waking its own threads, which only cost CPU time beside busy workers."""
+    rows = max(_BAND_PIXELS // pixels.shape[1], 1)
+    bands = [change(pixels[top : top + rows], setting) for top in range(0, len(pixels), rows)]
+    return bands[0] if len(bands) == 1 else np.concatenate(bands)
+
+
+def _look_up(pixels: np.ndarray, table: np.ndarray) -> np.ndarray:
+    return _in_bands(cv2.LUT, pixels, table)
+
+
+def _truncated(values: np.ndarray) -> np.ndarray:
+    return values.clip(0, 255, out=values).astype(np.uint8)
+
+
+def _blended_levels(base: float, factor: float) -> np.ndarray:
+    start = np.float32(base)
+    return _truncated((_LEVELS.astype(np.float32) - start) * np.float32(factor) + start)
+
+
+def _blend(pixels: np.ndarray, base: np.ndarray, factor: float) -> np.ndarray:
+    """In Pillow's order, as addWeighted is a level off wherever the result is nearly whole."""
+    values: np.ndarray = cv2.subtract(pixels, base, dtype=cv2.CV_32F)
+    values *= np.float32(factor)
+    values += base
+    return _truncated(values)
+
+
+def _luma(pixels: np.ndarray, on_tensor: bool) -> np.ndarray:
+    weights = _TENSOR_LUMA if on_tensor else _PILLOW_LUMA
+    return cv2.transform(pixels.astype(np.float32), weights).astype(np.uint8)
+
+
+def _smooth(pixels: np.ndarray) -> np.ndarray:
+    smooth = cv2.filter2D(pixels, -1, _SMOOTHING)
+    smooth[[0, -1]] = pixels[[0, -1]]
+    smooth[:, [0, -1]] = pixels[:, [0, -1]]
+    return smooth
+
+
+@cache
+def _pillow_hsv_tables() -> tuple[np.ndarray, np.ndarray]:
+    """Pillow's hue by _HUE_PLACE, and its saturation by the most and the least channel.
+
+    OpenCV rounds both where Pillow truncates, and one step of hue is up to 6 levels.
+    """
+
+    def converted(*planes: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(np.dstack(planes).astype(np.uint8)).convert("HSV"))
+
+    red, green = np.mgrid[-255:256, -255:256]  # less blue, since hue depends only on differences
+    blue = -np.minimum(np.minimum(red, green), 0)
+    one, other = np.mgrid[:256, :256]
+    hues, saturations = converted(red + blue, green + blue, blue), converted(one, other, other)
+    return hues[..., 0].flatten(), saturations[..., 1].flatten()
+
+
+def _turn_hue(pixels: np.ndarray, steps: int) -> np.ndarray:
+    hues, saturations = _pillow_hsv_tables()
+    hue = hues.take(cv2.transform(pixels.astype(np.float32), _HUE_PLACE).astype(np.intp))
+    hue += np.uint8(steps)
+    red, green, blue = cv2.split(pixels)
+    most, least = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
+    saturation = saturations.take(cv2.merge([most, least]).view(np.uint16)[..., 0])
+    return cv2.cvtColor(cv2.merge([hue, saturation, most]), cv2.COLOR_HSV2RGB_FULL)
+
+
+def _turn_hue_in_floats(pixels: np.ndarray, turns: float) -> np.ndarray:
+    hsv: np.ndarray = cv2.cvtColor(pixels.astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv[..., 0] += turns % 1 * 360
+    turned: np.ndarray = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+    turned *= np.float32(255.999 / 255)  # how torchvision scales floats back to levels
+    return _truncated(turned)
+
+
+def _stretch(pixels: np.ndarray) -> np.ndarray:
+    planes = []
+    for plane in cv2.split(pixels):
+        low, high = int(plane.min()), int(plane.max())
+        if high > low:
+            gain = 255 / (high - low)
+            plane = _look_up(plane, _truncated(_LEVELS * gain - low * gain))
+        planes.append(plane)
+    return cv2.merge(planes)
+
+
+def _equalize(plane: np.ndarray) -> np.ndarray:
+    flat, counts = plane.reshape(1, -1), np.zeros(256, np.int64)
+    for start in range(0, plane.size, 1 << 24):  # calcHist reports its counts as float32
+        part = flat[:, start : start + (1 << 24)]
+        counts += cv2.calcHist([part], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+    step = (plane.size - counts[counts > 0][-1]) // 255
+    if not step:
+        return plane
+    return _look_up(plane, _truncated((counts.cumsum() - counts + step // 2) // step))
+
+
+def _blur(pixels: np.ndarray, blur: kinds.Blur) -> np.ndarray:
+    tensors.require_room_to_blur(blur.size, (pixels.shape[1], pixels.shape[0]))
+    most_taps = 2 * int(_SIGMAS_THAT_SHOW * blur.sigma) + 1
+    across, down = (
+        cv2.getGaussianKernel(min(taps, most_taps), blur.sigma, cv2.CV_32F) for taps in blur.size
+    )
+    # In floats, since GaussianBlur has only 8 bits for each weight.
+    return cv2.convertScaleAbs(cv2.sepFilter2D(pixels, cv2.CV_32F, across, down))
