@@ -62,7 +62,7 @@ def warps(*modes, fill=fills, degrees=degrees, expand=(False, True)):
     return step("RandomRotation", expand=st.sampled_from(expand), **shared) | step(
         "RandomAffine",
         translate=st.sampled_from([None, (0.1, 0.3), (1, 1)]),
-        scale=st.sampled_from([None, (0.5, 1.5)]),
+        scale=st.sampled_from([None, (0.5, 1.5), (1.5, 1.5)]),
         shear=st.sampled_from([None, 20, (-5, 10, -30, 0)]),
         **shared,
     )

@@ -6,6 +6,8 @@ from torchvision.transforms import InterpolationMode
 
 side = st.integers(1, 70)
 size = side | st.tuples(side, side)
+# torch's antialiased resize of a float tensor to one column repeats its first row.
+resized = size.filter(lambda size: (size if isinstance(size, int) else size[1]) > 1)
 filters = st.sampled_from(
     [InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
 )
@@ -29,7 +31,7 @@ def random_crop(fill):
 
 
 fixed_moves = st.one_of(
-    step("Resize", size=size, interpolation=filters),
+    step("Resize", size=resized, interpolation=filters),
     step("Resize", size=st.integers(20, 40), max_size=st.integers(71, 90), interpolation=filters),
     step("CenterCrop", size=size),
     step("RandomHorizontalFlip", p=st.sampled_from([0.0, 1.0])),
@@ -40,7 +42,7 @@ moves = st.one_of(
     random_crop(level | st.tuples(level, level, level)),
     step(
         "RandomResizedCrop",
-        size=size,
+        size=resized,
         scale=st.sampled_from([(0.08, 1.0), (0.9, 1.0), (1.5, 2.0)]),
         interpolation=filters,
     ),

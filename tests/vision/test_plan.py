@@ -6,7 +6,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from tests.pictures import MEAN, STD, train_recipe
+from tests.pictures import MEAN, RESIZE_SLACK, STD, train_recipe
 from tests.vision.augmentations import BICUBIC, gaps_under_one_seed, noise
 from threadloader.vision.plan import make_plan
 from threadloader.vision.stages import AsWritten
@@ -35,6 +35,12 @@ def test_anything_else_is_not(steps):
     plan = make_plan(v1.Compose(steps))
     assert plan.has_native_stage
     assert plan.single_pass is None
+
+
+@pytest.mark.parametrize("size", [1, (7, 1), (1, 7)])
+def test_a_resize_to_one_row_or_column(size):
+    plan = make_plan(v1.Resize(size))
+    assert gaps_under_one_seed(plan, v1.Resize(size), noise(30, 40), 0).max() <= RESIZE_SLACK
 
 
 def test_no_transform_and_an_unknown_one_have_nothing_native():

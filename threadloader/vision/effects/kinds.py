@@ -102,6 +102,7 @@ class Warp(Effect):
     scale: float = 1.0
     shear: tuple[float, float] = (0.0, 0.0)
     center: Sequence[float] | None = None
+    sums_as_v2: bool = False  # the last bit decides for a point on the line between two pixels
 
     def matrix(self, size: Size) -> Matrix:
         """Takes a point of the result to its source. Pixel centres lie at halves."""
@@ -113,6 +114,8 @@ class Warp(Effect):
         yx, yy = -across / self.scale, along / self.scale
         pivot_x, pivot_y = self.center or (size[0] / 2, size[1] / 2)
         x, y = pivot_x + self.shift[0], pivot_y + self.shift[1]
+        if self.sums_as_v2:
+            return xx, xy, pivot_x - xx * x - xy * y, yx, yy, pivot_y - yx * x - yy * y
         return xx, xy, pivot_x - (xx * x + xy * y), yx, yy, pivot_y - (yx * x + yy * y)
 
 

@@ -47,8 +47,8 @@ def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarr
         case kinds.Posterize():
             return pixels & np.uint8(effect.mask)
         case kinds.Solarize(threshold):
-            kept = _LEVELS < (np.float32 if on_tensor else np.float64)(threshold)
-            return _look_up(pixels, np.where(kept, _LEVELS, ~_LEVELS))
+            levels = np.arange(256, dtype=np.float32 if on_tensor else np.float64)
+            return _look_up(pixels, np.where(levels < threshold, _LEVELS, ~_LEVELS))
         case kinds.Invert():
             return ~pixels
         case kinds.AutoContrast():

@@ -187,10 +187,10 @@ class RandomAffine(Augmentation):
             reaches = self.translate[0] * size[0], self.translate[1] * size[1]
             x, y = (round(draws.uniform(-reach, reach)) for reach in reaches)
         scale = draws.uniform(*self.scale) if self.scale else 1.0
-        shear = [draws.uniform(*span) for span in self._shear_spans()] + [0.0, 0.0]
-        mode = InterpolationMode(self.interpolation)
+        shears = [draws.uniform(*span) for span in self._shear_spans()] + [0.0, 0.0]
+        mode, shear = InterpolationMode(self.interpolation), (shears[0], shears[1])
         return [
-            kinds.Warp(mode, self.fill, angle, (x, y), scale, (shear[0], shear[1]), self.center)
+            kinds.Warp(mode, self.fill, angle, (x, y), scale, shear, self.center, self._draws_as_v2)
         ]
 
 
