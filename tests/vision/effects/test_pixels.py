@@ -27,6 +27,21 @@ def test_rounding_is_pillows_over_a_million_colours(effect):
     assert not gaps(effect, noise(1000, 1000)).any()
 
 
+def test_a_blend_is_pillows_for_every_pair_of_levels():
+    levels, bases = np.mgrid[:256, :256].astype(np.uint8)
+    rng = np.random.default_rng(0)
+    for factor in [*rng.uniform(0, 2.2, 600), *np.arange(0, 2.2, 0.03)]:
+        theirs = np.asarray(Image.blend(Image.fromarray(bases), Image.fromarray(levels), factor))
+        assert np.array_equal(pixels._blend(levels, bases, factor), theirs)
+        base = int(rng.integers(256))
+        assert np.array_equal(pixels._blend(levels, base, factor)[:, 0], theirs[:, base])
+
+
+@pytest.mark.parametrize("threshold", [-3, 0, 0.5, 255, 256, 1000])
+def test_a_threshold_at_or_past_the_ends(threshold):
+    assert not gaps(kinds.Solarize(threshold), noise(40, 40)).any()
+
+
 @pytest.mark.parametrize("effect", [kinds.AutoContrast(), kinds.Equalize(), kinds.Hue(0.2)])
 @pytest.mark.parametrize("colour", [(0, 0, 0), (255, 255, 255), (9, 200, 77)])
 def test_a_flat_image(effect, colour):

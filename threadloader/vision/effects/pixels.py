@@ -4,6 +4,7 @@ The pixels stand for a PIL image or for a tensor, which torchvision rounds diffe
 the user's own array, so nothing here writes to them.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -15,6 +16,8 @@ from PIL import Image
 from . import kinds, pixel_warps, tensors
 
 _LEVELS = np.arange(256, dtype=np.uint8)
+_GAPS = np.arange(1.0, 256)
+_ROUNDING_ERROR = 1.5e-4  # more than float32 loses in a blend by a factor of up to 2
 # Pillow's 16-bit weights and its rounding. Every sum fits float32 exactly; cvtColor's are coarser.
 _PILLOW_LUMA = np.array([[19595, 38470, 7471, 32768]], np.float32) / 65536
 _TENSOR_LUMA = np.array([[*tensors.LUMA_WEIGHTS, 0]], np.float32)
@@ -29,10 +32,14 @@ def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarr
     """The result has shape (H, W) for Gray(1)."""
     match effect:
         case kinds.Brightness(factor):
-            return _look_up(pixels, _blended_levels(0, factor))
+            return _blend(pixels, 0, factor)
         case kinds.Contrast(factor):
             mean = cv2.sumElems(_luma(pixels, on_tensor))[0] / (pixels.size // 3)
-            return _look_up(pixels, _blended_levels(mean if on_tensor else int(mean + 0.5), factor))
+            return (
+                _blend_level(pixels, mean, factor)
+                if on_tensor
+                else _blend(pixels, int(mean + 0.5), factor)
+            )
         case kinds.Saturation(factor):
             return _blend(pixels, cv2.merge([_luma(pixels, on_tensor)] * 3), factor)
         case kinds.Sharpness(factor):
@@ -47,8 +54,8 @@ def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarr
         case kinds.Posterize():
             return pixels & np.uint8(effect.mask)
         case kinds.Solarize(threshold):
-            levels = np.arange(256, dtype=np.float32 if on_tensor else np.float64)
-            return _look_up(pixels, np.where(levels < threshold, _LEVELS, ~_LEVELS))
+            least = math.ceil(np.float32(threshold) if on_tensor else threshold)
+            return pixels ^ -(pixels >= least).view(np.uint8)
         case kinds.Invert():
             return ~pixels
         case kinds.AutoContrast():
@@ -81,17 +88,29 @@ def _truncated(values: np.ndarray) -> np.ndarray:
     return values.clip(0, 255, out=values).astype(np.uint8)
 
 
-def _blended_levels(base: float, factor: float) -> np.ndarray:
-    start = np.float32(base)
-    return _truncated((_LEVELS.astype(np.float32) - start) * np.float32(factor) + start)
-
-
-def _blend(pixels: np.ndarray, base: np.ndarray, factor: float) -> np.ndarray:
-    """In Pillow's order, as addWeighted is a level off wherever the result is nearly whole."""
+def _blend(pixels: np.ndarray, base: np.ndarray | int, factor: float) -> np.ndarray:
+    """base + factor * (pixels - base) in float32, truncated, as Pillow has it."""
+    factor = float(np.float32(factor))
+    products = _GAPS * factor
+    if factor <= 2 and np.abs(products - products.round()).min() > 2 * _ROUNDING_ERROR:
+        # No result is so nearly whole that another order of operations could cost a level.
+        down = _ROUNDING_ERROR - 0.5
+        if isinstance(base, int):
+            return cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * base + down)
+        return cv2.addWeighted(pixels, factor, base, 1 - factor, down)
+    if isinstance(base, int):
+        return _blend_level(pixels, base, factor)
     values: np.ndarray = cv2.subtract(pixels, base, dtype=cv2.CV_32F)
     values *= np.float32(factor)
     values += base
     return _truncated(values)
+
+
+def _blend_level(pixels: np.ndarray, level: float, factor: float) -> np.ndarray:
+    base = np.float32(level)
+    return _look_up(
+        pixels, _truncated((_LEVELS.astype(np.float32) - base) * np.float32(factor) + base)
+    )
 
 
 def _luma(pixels: np.ndarray, on_tensor: bool) -> np.ndarray:
@@ -153,10 +172,11 @@ def _stretch(pixels: np.ndarray) -> np.ndarray:
 
 
 def _equalize(plane: np.ndarray) -> np.ndarray:
-    flat, counts = plane.reshape(1, -1), np.zeros(256, np.int64)
-    for start in range(0, plane.size, 1 << 24):  # calcHist reports its counts as float32
-        part = flat[:, start : start + (1 << 24)]
-        counts += cv2.calcHist([part], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+    counts = np.zeros(256, np.int64)
+    rows = max((1 << 24) // plane.shape[1], 1)  # calcHist reports its counts as float32
+    for top in range(0, len(plane), rows):
+        band = plane[top : top + rows]
+        counts += cv2.calcHist([band], [0], None, [256], [0, 256]).ravel().astype(np.int64)
     step = (plane.size - counts[counts > 0][-1]) // 255
     if not step:
         return plane
