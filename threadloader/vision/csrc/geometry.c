@@ -25,7 +25,7 @@ static bool is_side(double length) { return length >= 1 && length <= MAX_SIDE; }
 static Step *append(Steps *steps, StepKind kind, int width, int height)
 {
     Step *step = &steps->step[steps->count++];
-    *step = (Step){kind, steps->width, steps->height, width, height, 0, 0, 0, 0};
+    *step = (Step){kind, steps->width, steps->height, width, height, 0, 0, 0, 0, {0, 0}};
     steps->width = width;
     steps->height = height;
     return step;
@@ -183,7 +183,7 @@ Status resolve_steps(Steps *steps, const Op *ops, int count, int width, int heig
 static bool op_is_valid(const Op *op)
 {
     const double *a = op->argument;
-    if (!(op->code >= 0 && op->code < OP_COUNT))
+    if (!(op->code >= 0 && op->code < OP_COUNT && op->code == floor(op->code)))
         return false;
     Opcode code = (Opcode)op->code;
     for (int i = 0; i < OP_ARGUMENTS; i++) {
@@ -211,12 +211,17 @@ static bool resizes(const Step *step)
     return step->kind == STEP_RESIZE_X || step->kind == STEP_RESIZE_Y;
 }
 
-static void reduce_span(int *start, int *length, int divisor, int limit)
+/* Makes a span of full-size pixels the reduced ones that cover it, where the picture begins
+   `offset` reduced pixels in. */
+static Overhang reduce_span(int *start, int *length, int divisor, double offset)
 {
-    int end = (*start + *length + divisor / 2) / divisor;
-    *start = min_int((*start + divisor / 2) / divisor, limit - 1);
-    *length = clamp_int(end - *start, 1, limit - *start);
+    double begin = offset + (double)*start / divisor, end = begin + (double)*length / divisor;
+    *start = (int)floor(begin);
+    *length = (int)ceil(end) - *start;
+    return (Overhang){begin - floor(begin), ceil(end) - end};
 }
+
+static Overhang flipped(Overhang overhang) { return (Overhang){overhang.after, overhang.before}; }
 
 int reduce_steps(Steps *steps)
 {
@@ -229,26 +234,40 @@ int reduce_steps(Steps *steps)
     Step *one = &steps->step[first], *two = one + 1;
     int reduction = min_int(one->in_width / two->width, one->in_height / two->height);
     int divisor = reduction >= 16 ? 8 : reduction >= 8 ? 4 : reduction >= 4 ? 2 : 1;
-    if (divisor == 1 || one->mode < FILTER_BILINEAR)
+    if (divisor == 1 || min_int(one->mode, two->mode) < FILTER_BILINEAR)
         return 1;
 
-    int width = (steps->step[0].in_width + divisor - 1) / divisor;
-    int height = (steps->step[0].in_height + divisor - 1) / divisor;
+    int corner = 0, width = steps->step[0].in_width, height = steps->step[0].in_height;
+    Overhang x = reduce_span(&corner, &width, divisor, 0);
+    Overhang y = reduce_span(&corner, &height, divisor, 0);
     for (Step *step = steps->step; step <= two; step++) {
         step->in_width = width;
         step->in_height = height;
-        if (step->kind == STEP_CROP) {
-            reduce_span(&step->x, &step->width, divisor, width);
-            reduce_span(&step->y, &step->height, divisor, height);
-        } else {
-            bool turns = step->kind == STEP_TRANSPOSE;
-            if (step->kind != STEP_RESIZE_X)
-                step->width = turns ? height : width;
-            if (step->kind != STEP_RESIZE_Y)
-                step->height = turns ? width : height;
+        Overhang old_x = x;
+        switch (step->kind) {
+        case STEP_CROP:
+            x = reduce_span(&step->x, &step->width, divisor, x.before);
+            y = reduce_span(&step->y, &step->height, divisor, y.before);
+            width = step->width, height = step->height;
+            break;
+        case STEP_RESIZE_X:
+            step->overhang = x, width = step->width;
+            break;
+        case STEP_RESIZE_Y:
+            step->overhang = y, height = step->height;
+            break;
+        case STEP_TRANSPOSE:
+            x = y, y = old_x;
+            width = step->in_height, height = step->in_width;
+            break;
+        case STEP_FLIP_X:
+            x = flipped(x);
+            break;
+        default:
+            y = flipped(y);
         }
-        width = step->width;
-        height = step->height;
+        step->width = width;
+        step->height = height;
     }
     return divisor;
 }

@@ -41,12 +41,18 @@ typedef enum {
     STEP_TRANSPOSE,
 } StepKind;
 
+/* The fractions of a pixel at either end of an axis that lie outside the picture. */
+typedef struct {
+    double before, after;
+} Overhang;
+
 typedef struct {
     StepKind kind;
     int in_width, in_height, width, height;
     int x, y;      /* a crop's corner in its input, or the input's corner in a padded image */
     int mode;      /* a Border or a Filter */
     uint32_t fill; /* 0xBBGGRR */
+    Overhang overhang; /* of a resize's input; only a reduced decode has any */
 } Step;
 
 typedef struct {

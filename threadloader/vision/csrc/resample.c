@@ -9,6 +9,7 @@
 typedef struct {
     Filter filter;
     int in_length, out_length, start, count;
+    double offset;  /* where in the input the first output pixel begins */
     double scale;   /* input pixels per output pixel */
     double stretch; /* antialiasing widens the filter by this factor */
     double radius;  /* of the widened filter, in input pixels */
@@ -24,7 +25,8 @@ static Axis axis_of(const Step *step, Rect wanted)
         .start = along_x ? wanted.x : wanted.y,
         .count = along_x ? wanted.width : wanted.height,
     };
-    axis.scale = (double)axis.in_length / axis.out_length;
+    axis.offset = step->overhang.before;
+    axis.scale = (axis.in_length - axis.offset - step->overhang.after) / axis.out_length;
     axis.stretch = fmax(axis.scale, 1);
     axis.radius = axis.stretch * (axis.filter == FILTER_BICUBIC ? 2 : 1);
     return axis;
@@ -41,7 +43,10 @@ static double response(Filter filter, double distance)
     return x < 2 ? (((x - 5) * x + 8) * x - 4) * a : 0;
 }
 
-static double center_of(const Axis *axis, int output) { return (output + 0.5) * axis->scale; }
+static double center_of(const Axis *axis, int output)
+{
+    return axis->offset + (output + 0.5) * axis->scale;
+}
 
 static int first_input(const Axis *axis, int output)
 {

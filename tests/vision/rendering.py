@@ -1,0 +1,146 @@
+"""The kernel's two paths from a file to pixels, and JPEG files that Pillow cannot write."""
+
+import struct
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from threadloader import fuse
+from threadloader.transforms import RandomCrop
+from threadloader.vision import kernel
+from threadloader.vision.operations import Crop, assemble
+from threadloader.vision.tone import IDENTITY_TABLE
+
+needs_kernel = pytest.mark.skipif(bool(kernel.MISSING), reason="the native kernel is not built")
+
+START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+
+
+def needs_format(format):
+    Image.init()
+    if format not in Image.SAVE:
+        pytest.skip(f"this Pillow lacks {format}")
+
+
+def render(sources, program, size, key=0, position=0, reduced_decode=False):
+    """A batch of uint8 pixels (N, H, W, 3). Raises the first failure."""
+    out = np.empty((len(sources), size[1], size[0], 3), np.uint8)
+    recipe = kernel.Recipe(assemble(program), IDENTITY_TABLE, reduced_decode)
+    for _, error in recipe.render(
+        sources, out.transpose(0, 3, 1, 2), "source {}".format, key, position
+    ):
+        raise error
+    return out
+
+
+def crop_in_batch(source, crop):
+    return render([source], [crop.encode(False)], crop[2:])[0]
+
+
+def crop_per_sample(source, crop, **options):
+    """Through `fuse`, with the place that RandomCrop would draw fixed."""
+    fused = _fused_crop(crop.height, crop.width, **options)
+    with mock.patch.object(RandomCrop, "_corner", lambda *_: (crop.left, crop.top)):
+        return np.asarray(fused(source))
+
+
+@cache
+def _fused_crop(height, width, **options):
+    fused = fuse(RandomCrop((height, width)), **options)
+    assert "as written" not in repr(fused)
+    return fused
+
+
+def random_crops(size, count, seed=0):
+    """The whole, two opposite corners, and random parts."""
+    rng, (width, height) = np.random.default_rng(seed), size
+    yield from (Crop(0, 0, *size), Crop(0, 0, 1, 1), Crop(width - 1, height - 1, 1, 1))
+    for _ in range(count):
+        left, top = int(rng.integers(width)), int(rng.integers(height))
+        sides = rng.integers(1, width - left + 1), rng.integers(1, height - top + 1)
+        yield Crop(left, top, *map(int, sides))
+
+
+def part_of(image, crop):
+    return np.asarray(image)[crop.top :, crop.left :][: crop.height, : crop.width]
+
+
+def segment(marker, payload):
+    return struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
+
+
+def with_size(jpeg, width, height):
+    """A baseline file whose header claims another size."""
+    at = jpeg.index(b"\xff\xc0") + 5
+    return jpeg[:at] + struct.pack(">HH", height, width) + jpeg[at + 4 :]
+
+
+def with_scans(progressive, count):
+    """Repeats the last scan until there are `count`."""
+    last_scan = progressive[progressive.rindex(START_OF_SCAN) : -2]
+    more = count - progressive.count(START_OF_SCAN)
+    return progressive[:-2] + last_scan * more + END_OF_IMAGE
+
+
+def orientation_tag(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif.tobytes()
+
+
+def sampled_jpeg(width, height, factors, restart=0, interleaved=True, seed=0):
+    """A baseline file of random blocks, with any (horizontal, vertical) factor per component.
+
+    Pillow writes three of the samplings and no file with one scan per component.
+    """
+    rng = np.random.default_rng(seed)
+    most_x, most_y = map(max, zip(*factors, strict=True))
+
+    def scan(components):
+        across, down = factors[components[0]] if len(components) == 1 else (1, 1)
+        units = -(-width * across // (8 * most_x)) * -(-height * down // (8 * most_y))
+        blocks = [each for each in components for _ in range(factors[each][0] * factors[each][1])]
+        blocks = components if len(components) == 1 else blocks
+        pieces = []
+        for number, start in enumerate(range(0, units, restart or units)):
+            pieces.append(bytes([0xFF, 0xD0 + (number - 1) % 8]) if number else b"")
+            pieces.append(_entropy_coded(blocks * min(restart or units, units - start), rng))
+        selectors = b"".join(bytes([each + 1, 0]) for each in components)
+        return segment(0xDA, bytes([len(components)]) + selectors + b"\0\x3f\0") + b"".join(pieces)
+
+    components = list(range(len(factors)))
+    frame = b"".join(bytes([each + 1, x << 4 | y, 0]) for each, (x, y) in enumerate(factors))
+    # In both Huffman tables the symbols 0 to 7 are their own 4-bit codes.
+    code_table = bytes([0, 0, 0, 8, *[0] * 12, *range(8)])
+    return b"".join(
+        [
+            b"\xff\xd8",
+            segment(0xDB, bytes([0, *[12] * 64])),
+            segment(0xC0, struct.pack(">BHHB", 8, height, width, len(factors)) + frame),
+            segment(0xC4, b"\x00" + code_table + b"\x10" + code_table),
+            segment(0xDD, struct.pack(">H", restart)),
+            *map(scan, [components] if interleaved else [[each] for each in components]),
+            END_OF_IMAGE,
+        ]
+    )
+
+
+def _entropy_coded(blocks, rng):
+    """Per block a random level and five random coefficients. `blocks` names their components."""
+
+    def code(value):
+        size = abs(value).bit_length()
+        return f"{size:04b}" + (f"{value - (value < 0) & (1 << size) - 1:0{size}b}" if size else "")
+
+    bits, last_level = [], {}
+    for component in blocks:
+        level, *waves = rng.integers(-50, 51, 6).tolist()
+        bits += [code(level - last_level.get(component, 0)), *(code(w // 4 or 1) for w in waves)]
+        bits.append(code(0))  # the end of the block
+        last_level[component] = level
+    text = "".join(bits)
+    text += "1" * (-len(text) % 8)
+    return int(text, 2).to_bytes(len(text) // 8).replace(b"\xff", b"\xff\0")
