@@ -1,0 +1,182 @@
+"""Seeded fuzzing of the C entry points. It finds most under .ci/sanitize.
+
+FUZZ_ROUNDS and FUZZ_SEED in the environment make a longer run, or another.
+"""
+
+import math
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.fuzzing import mutate, rounds
+from tests.pictures import encode, picture
+from tests.vision.rendering import needs_kernel, sampled_jpeg
+from threadloader.vision import kernel
+from threadloader.vision.kernel import Progress, Status
+from threadloader.vision.operations import MAX_ARGUMENT, MAX_INSTRUCTIONS, Opcode, assemble
+from threadloader.vision.tone import IDENTITY_TABLE
+
+pytestmark = needs_kernel
+
+MAX_PIXELS = 1 << 18  # keeps a round quick when a mutation enlarges the header's size
+FENCE = 64
+ODD_NUMBERS = [-1, 0.5, 1e-320, MAX_ARGUMENT + 1, 2**31, 1e300, math.inf, math.nan]
+
+
+def run(sources, program, size, rng):
+    """The kernel's statuses, once it is sure that every instruction set does the same."""
+    value_bytes, (channels_last, reduced) = rng.choice([1, 2, 4, 8]), rng.integers(0, 2, 2)
+    table, results = IDENTITY_TABLE.astype(f"u{value_bytes}"), set()
+    key, position = rng.integers(0, 2**64, 2, dtype=np.uint64).tolist()
+    for name in kernel._kernel.instruction_sets():
+        memory = np.full(2 * FENCE + len(sources) * 3 * math.prod(size), 77, table.dtype)
+        failures = kernel._kernel.run(
+            *(tuple(sources), memory[FENCE:-FENCE], *size, channels_last, assemble(program)),
+            *(table, key, position, MAX_PIXELS, reduced, name, Progress()),
+        )
+        assert (memory[:FENCE] == 77).all() and (memory[-FENCE:] == 77).all()
+        results.add((tuple(failures), memory.tobytes()))
+    assert len(results) == 1
+    return [Status(dict(failures).get(offset, Status.DONE)) for offset in range(len(sources))]
+
+
+def random_program(rng, size):
+    def side():
+        return rng.integers(0, rng.choice([4, 40, 150]))
+
+    def how():
+        return rng.integers(4), rng.integers(3)
+
+    makers = [
+        lambda: (Opcode.CROP, *rng.integers(0, 3, 2), side(), side()),
+        lambda: (Opcode.PAD, *(side() for _ in range(6)), rng.integers(4), rng.integers(1 << 24)),
+        lambda: (Opcode.RESIZE, side() + 1, side() + 1, *how()),
+        lambda: (Opcode.FLIP, rng.integers(2), rng.random()),
+        lambda: (Opcode.TRANSPOSE,),
+        lambda: (Opcode.CENTER_CROP, side() + 1, side() + 1),
+        lambda: (Opcode.RANDOM_CROP, *rng.integers(0, 9, 2)),
+        lambda: (Opcode.RESIZE_SHORT, side(), side() + 40, *how()),
+        lambda: (Opcode.RANDOM_AREA, *np.sort(rng.random(2)), *np.sort(np.exp(rng.normal(size=2)))),
+    ]
+    count = rng.choice([0, 1, 2, 3, 5, MAX_INSTRUCTIONS - 1])
+    last = (Opcode.RESIZE, *size, *how()) if rng.integers(3) else (Opcode.CENTER_CROP, *size)
+    return [*(makers[each]() for each in rng.integers(0, len(makers), count)), last]
+
+
+def random_size(rng):
+    return rng.integers(1, rng.choice([4, 40]), 2).tolist()
+
+
+@pytest.fixture(scope="module")
+def files():
+    image = picture(67, 53)
+    return [
+        *(
+            encode(image.convert(mode), subsampling=chroma, progressive=progressive)
+            for mode, chroma, progressive in product(["RGB", "L"], [0, 2], [False, True])
+        ),
+        *(
+            sampled_jpeg(45, 70, [luma, (1, 1), (1, 1)], restart, interleaved)
+            for luma, restart, interleaved in product([(2, 1), (1, 2), (4, 2)], [0, 2], [1, 0])
+        ),
+    ]
+
+
+def test_damaged_files(files, tmp_path):
+    seen = set()
+    for rng in rounds(3000):
+        data, size = mutate(files[rng.integers(len(files))], rng), random_size(rng)
+        # An array of its own, whose end a sanitizer guards; bytes have a zero after theirs.
+        sources = [np.frombuffer(data, np.uint8).copy()]
+        if rng.integers(8) == 0:
+            (tmp_path / "file").write_bytes(data)
+            sources.append(str(tmp_path / "file"))
+        statuses = run(sources, random_program(rng, size)[-3:], size, rng)
+        if kernel._kernel.jpeg_size(sources[0], MAX_PIXELS) is None:
+            assert set(statuses) == {Status.DECLINED}
+        seen.update(statuses)
+    assert {Status.DONE, Status.DECLINED} <= seen
+
+
+def test_random_programs_on_files_and_strided_pixels(files):
+    seen, whole = set(), np.asarray(picture(90, 90))
+    for rng in rounds(1500):
+        (width, height), steps = rng.integers(0, 90, 2), rng.choice([-2, -1, 1, 3], 2)
+        pixels = whole[:height, :width].copy()[:: steps[0], :: steps[1], :: rng.choice([-1, 1])]
+        size = random_size(rng)
+        sources = [pixels, files[rng.integers(len(files))]]
+        seen.update(run(sources, random_program(rng, size), size, rng))
+    assert seen == {Status.DONE, Status.CROP_TOO_LARGE, Status.BAD_SIZE}
+
+
+def test_numbers_out_of_range_are_refused():
+    for rng in rounds(1000):
+        program = [[*each, *[0] * (9 - len(each))] for each in random_program(rng, (3, 3))]
+        instruction, number = program[rng.integers(len(program))], rng.choice(ODD_NUMBERS)
+        if 0 < number < 1 and instruction[0] in (Opcode.FLIP, Opcode.RANDOM_AREA):
+            continue
+        instruction[rng.integers(9)] = number
+        with pytest.raises(ValueError, match="out of range"):
+            run([np.zeros((5, 5, 3), np.uint8)], program, (3, 3), rng)
+
+
+def test_the_largest_numbers_in_range_overflow_nothing():
+    """The last instruction leaves the wrong size, so the steps are resolved but take no memory."""
+    large = [0, 1, 2, MAX_ARGUMENT // 2, MAX_ARGUMENT - 1, MAX_ARGUMENT]
+    for rng in rounds(2000):
+        program = [[code, *rng.choice(large, 8)] for code in rng.integers(0, len(Opcode), 3)]
+        for each in program:
+            if each[0] == Opcode.RANDOM_AREA:
+                each[1:5] = [*sorted(each[1:3]), *sorted(max(n, 1e-320) for n in each[3:5])]
+            elif each[0] in (Opcode.RESIZE, Opcode.RESIZE_SHORT):
+                each[3:5] = 3, rng.integers(3)
+            each[7] = rng.integers(4)
+        program.append((Opcode.CENTER_CROP, 2, 2))
+        (status,) = run([np.zeros((5, 7, 3), np.uint8)], program, (1, 1), rng)
+        assert status in (Status.WRONG_OUTPUT_SIZE, Status.BAD_SIZE, Status.CROP_TOO_LARGE)
+
+
+def unaligned(size):
+    return np.zeros(size + 1, np.uint8)[1:]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"sources": [b""]},
+        {"sources": (None,)},
+        {"sources": (np.zeros((2, 2), np.uint8),)},
+        {"sources": (np.zeros((2, 2, 4), np.uint8),)},
+        {"sources": (np.zeros((2, 2, 3), np.float32),)},
+        {"sources": (np.zeros(9, np.uint8)[::2],)},
+        {"sources": (np.zeros((), np.uint8),)},
+        {"sources": (b"", b"")},
+        {"out": bytes(48)},
+        {"out": np.zeros(11, np.uint32)},
+        {"out": np.zeros(24, np.uint32)[::2]},
+        {"out": unaligned(48)},
+        {"width": -2, "height": -2},
+        {"width": 2**31 - 1, "height": 2**31 - 1},
+        {"program": bytes(71)},
+        {"program": assemble([(Opcode.TRANSPOSE,)] * (MAX_INSTRUCTIONS + 1))},
+        {"program": assemble([(len(Opcode),)])},
+        {"table": b""},
+        {"table": np.zeros((9, 256), np.uint8)},
+        {"table": unaligned(3 * 256 * 4)},
+        {"instruction_set": "mmx"},
+        {"progress": np.zeros(3)},
+        {"progress": unaligned(32)},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_wrong_arguments_are_refused(wrong):
+    right = {
+        **{"sources": (np.zeros((2, 2, 3), np.uint8),), "out": np.zeros(12, np.uint32)},
+        **{"width": 2, "height": 2, "channels_last": False, "program": b""},
+        **{"table": np.zeros((3, 256), np.uint32), "key": 0, "position": 0, "max_pixels": 9},
+        **{"reduced_decode": False, "instruction_set": "scalar", "progress": Progress()},
+    }
+    assert kernel._kernel.run(*right.values()) == []
+    with pytest.raises((TypeError, ValueError)):
+        kernel._kernel.run(*(right | wrong).values())
