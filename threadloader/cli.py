@@ -1,0 +1,73 @@
+"""`python -m threadloader COMMAND`: arguments in, an exit status out.
+
+A command is two functions: one declares its arguments, and one runs it and returns the status.
+The second imports what it needs, so that no command pays for another's imports.
+"""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+PROGRAM = "python -m threadloader"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog=PROGRAM)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, declare, run in [
+        ("bench", "measure this loader beside torch's", _declare_bench, _bench),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        declare(command)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _declare_bench(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        metavar="FOLDER",
+        help="images in one subfolder per class (default: generated photos like ImageNet's)",
+    )
+    command.add_argument(
+        "--workers", type=_count, help="workers for each loader (default: one per CPU, at most 8)"
+    )
+    command.add_argument("--batch-size", type=_count, default=64, help="(default: %(default)s)")
+    command.add_argument(
+        "--seconds", type=_duration, default=1.5, help="length of one timing (default: %(default)s)"
+    )
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from .bench import BenchError
+    from .bench.command import bench
+
+    try:
+        bench(arguments.folder, arguments.workers, arguments.batch_size, arguments.seconds)
+    except BenchError as error:
+        print(f"{PROGRAM} bench: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
