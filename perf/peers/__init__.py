@@ -1,0 +1,1 @@
+"""This loader beside the fastest CPU loaders that people use instead."""
