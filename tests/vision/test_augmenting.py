@@ -13,9 +13,13 @@ from torchvision.transforms import v2
 from tests.pictures import MEAN, RESIZE_SLACK, STD, encode, picture, pillow_decode
 from tests.vision import augmentations as some
 from tests.vision.augmentations import BICUBIC, BILINEAR, NEAREST, gaps_under_one_seed, make, noise
+from tests.vision.recipes import seeded
 from threadloader import fuse, transforms
 
-pytest.importorskip("cv2")
+pixel_warps = pytest.importorskip("threadloader.vision.effects.pixel_warps")
+needs_fine_sampling = pytest.mark.skipif(
+    not pixel_warps.samples_finely(), reason="this OpenCV leaves bilinear tensor warps as written"
+)
 
 libraries = st.sampled_from([v1, v2, transforms])
 seeds = st.integers(0, 9999)
@@ -81,6 +85,7 @@ def test_each_part_of_jitter_on_a_uint8_tensor(library, name):
         assert gaps.mean() < 0.05
 
 
+@needs_fine_sampling
 @settings(max_examples=150)
 @given(
     to_tensor,
@@ -98,6 +103,7 @@ def test_warps_on_a_uint8_tensor(first, pair, image, seed):
         assert gaps.any(0).mean() < 0.005  # points on the line between two pixels
 
 
+@needs_fine_sampling
 @pytest.mark.parametrize("library", [v1, v2])
 def test_each_operation_of_the_menu_on_a_uint8_tensor(library):
     transform = v2.Compose([v2.PILToTensor(), library.TrivialAugmentWide(interpolation=BILINEAR)])
@@ -162,13 +168,13 @@ def test_takes_a_file_first_and_never_writes_to_an_array():
     pixels = np.array(image)
     for seed in range(20):
         for source in (data, pixels, pixels[::-1].copy()[::-1]):
-            ours = lambda _, source=source: fused(source)  # noqa: E731
-            assert not gaps_under_one_seed(ours, transform, image, seed).any()
+            assert torch.equal(seeded(fused, source, seed)[0], seeded(transform, image, seed)[0])
     assert np.array_equal(pixels, image)
 
 
 @pytest.mark.parametrize(
-    "step", [v1.ColorJitter(0.3), v1.ColorJitter(saturation=0.3), v1.GaussianBlur(3)]
+    "step",
+    [v1.ColorJitter(0.3), v1.ColorJitter(saturation=0.3), v1.GaussianBlur(3), v1.Grayscale()],
 )
 def test_a_later_step_finds_metadata_only_where_torchvision_keeps_it(step):
     exif = Image.Exif()
@@ -193,5 +199,5 @@ def test_real_photos(shared_data, step):
     transform = v1.Compose([v1.RandomResizedCrop(224), step, v1.PILToTensor()])
     fused = fuse(transform)
     for seed, path in enumerate(sorted(shared_data("imagenet").glob("*/*"))[::4][:60]):
-        theirs = lambda path: transform(pillow_decode(path.read_bytes()))  # noqa: E731
-        assert not gaps_under_one_seed(fused, theirs, path, seed).any()
+        theirs, _ = seeded(transform, pillow_decode(path.read_bytes()), seed)
+        assert torch.equal(seeded(fused, path, seed)[0], theirs)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from .effects import kinds
 from .operations import InterpolationMode, levels_of
@@ -45,9 +44,9 @@ class PixelPass:
         pixels = np.ascontiguousarray(picture.source)
         for effect in effects:
             pixels = self.apply(effect, pixels, self.on_tensor)
-        if pixels.ndim == 2:
-            return Image.fromarray(pixels)
         result: Picture = picture.with_pixels(pixels)
+        if pixels.ndim == 2:
+            return result.to_pil()
         forgets = any(isinstance(effect, _FORGETFUL) for effect in effects)
         return replace(result, info={}) if forgets else result
 

@@ -18,8 +18,6 @@ from . import kinds, pixel_warps, tensors
 _LEVELS = np.arange(256, dtype=np.uint8)
 _GAPS = np.arange(1.0, 256)
 _ROUNDING_ERROR = 1.5e-4  # more than float32 loses in a blend by a factor of up to 2
-# Pillow's 16-bit weights and its rounding. Every sum fits float32 exactly; cvtColor's are coarser.
-_PILLOW_LUMA = np.array([[19595, 38470, 7471, 32768]], np.float32) / 65536
 _TENSOR_LUMA = np.array([[*tensors.LUMA_WEIGHTS, 0]], np.float32)
 # (red - blue + 255) * 511 + (green - blue + 255)
 _HUE_PLACE = np.array([[511, 1, -512, 255 * 512]], np.float32)
@@ -114,8 +112,11 @@ def _blend_level(pixels: np.ndarray, level: float, factor: float) -> np.ndarray:
 
 
 def _luma(pixels: np.ndarray, on_tensor: bool) -> np.ndarray:
-    weights = _TENSOR_LUMA if on_tensor else _PILLOW_LUMA
-    return cv2.transform(pixels.astype(np.float32), weights).astype(np.uint8)
+    if on_tensor:
+        return cv2.transform(pixels.astype(np.float32), _TENSOR_LUMA).astype(np.uint8)
+    # Pillow, Pillow-SIMD and OpenCV each round otherwise. Pillow reads four channels in place.
+    padded, size = cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA), (pixels.shape[1], pixels.shape[0])
+    return np.asarray(Image.frombuffer("RGBX", size, padded, "raw", "RGBX", 0, 1).convert("L"))
 
 
 def _smooth(pixels: np.ndarray) -> np.ndarray:
