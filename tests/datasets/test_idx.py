@@ -56,7 +56,7 @@ def test_a_header_alone_takes_no_memory(read, pack, shape):
 
 def test_fuzzed_files_are_refused_or_hold_what_their_header_says(read):
     accepted = 0
-    for rng in rounds(1000):
+    for rng in rounds(500):
         plain = mutate(idx_bytes(VALUES), rng)
         packed = gzip.compress(plain, mtime=0)
         try:

@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import random
 import tracemalloc
@@ -67,6 +68,7 @@ def test_reading_leaves_it_packed():
     try:
         samples = Samples([("/data/imagenet/train/n01440764/", 0, names)])
         assert samples == samples[:] and NEW not in samples
+        gc.collect()  # empties the interpreter's stock of freed tuples
         packed = tracemalloc.get_traced_memory()[0]
         samples.append(NEW)
         assert packed < tracemalloc.get_traced_memory()[0] / 3

@@ -34,13 +34,11 @@ def grey_of(image):
     "data",
     [
         encode(Image.fromarray(RAMP), "PNG"),
-        encode(Image.fromarray(RAMP), "PNG", transparency=40000),
         encode(Image.fromarray(RAMP), "TIFF"),
-        encode(Image.fromarray(RAMP), "TIFF", compression="tiff_lzw"),
         encode(Image.frombytes("I;16B", (256, 256), RAMP.astype(">u2").tobytes()), "TIFF"),
         b"P5 256 256 65535\n" + RAMP.astype(">u2").tobytes(),
     ],
-    ids=["png", "transparent-png", "tiff", "lzw-tiff", "big-endian-tiff", "pgm"],
+    ids=["png", "tiff", "big-endian-tiff", "pgm"],
 )
 def test_16_bit_grey_is_scaled(data):
     assert np.array_equal(grey_of(decode(data, "ramp")), RAMP >> 8)

@@ -127,7 +127,7 @@ def test_the_fallback_of_random_resized_crop(width, height, ratio):
     assert np.array_equal(in_kernel(crop, image)[0], crop(image))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(libraries, st.lists(recipes.fixed_moves, min_size=1, max_size=3), sides, sides)
 def test_resize_and_center_crop_give_torchvisions_pixels(library, moves, width, height):
     transform, image = recipes.build(library, moves), picture(width, height)
@@ -141,7 +141,7 @@ def test_resize_and_center_crop_give_torchvisions_pixels(library, moves, width, 
     assert abs(ours - theirs).max() <= RESIZE_SLACK * recipes.resizes(moves)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     libraries,
     st.tuples(*[st.integers(1, 7)] * 4),

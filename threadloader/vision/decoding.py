@@ -81,7 +81,7 @@ def identify(data: bytes, name: str) -> str:
         return _open(data).format or "unknown"
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes, may_hide_exif: bool = True) -> Image.Image:
     """Reads the header and enforces the limits. No memory is taken for pixels yet."""
     if not data:
         raise UnidentifiedImageError("the file is empty")
@@ -91,6 +91,8 @@ def _open(data: bytes) -> Image.Image:
     try:
         file = Image.open(io.BytesIO(data))
     except UnidentifiedImageError:
+        if is_jpeg and may_hide_exif:  # an older Pillow gives up on some damaged EXIF
+            return _open(data.replace(b"Exif\0\0", bytes(6), 1), may_hide_exif=False)
         raise UnidentifiedImageError("cannot identify image file") from None
     except Image.DecompressionBombError:  # Pillow's message gives twice the limit
         raise _too_many_pixels("it has") from None
