@@ -19,7 +19,7 @@ PREFIXES = [
 
 
 def find_jpeg_turbo():
-    """Extension options for the first prefix that has it. None leaves it to the compiler's paths."""
+    """Extension options for the first prefix that has it. Else the compiler's paths serve."""
     for prefix in map(Path, filter(None, PREFIXES)):
         header = prefix / "include" / "jpeglib.h"
         if not header.is_file() or b"jpeg_crop_scanline" not in header.read_bytes():

@@ -26,10 +26,10 @@ except ImportError as error:
         "dnf install gcc libjpeg-turbo-devel"
     )
     MISSING: str | None = (
-        f"threadloader's native kernel is missing ({error}), so images load through Pillow at about "
-        f"the speed of torch's loader. Building it needs a C compiler and libjpeg-turbo's headers: "
-        f"{_SUPPLIER}. Then install threadloader again with pip's --force-reinstall --no-deps "
-        "--no-cache-dir."
+        f"threadloader's native kernel is missing ({error}), so images load through Pillow at "
+        "about the speed of torch's loader. Building it needs a C compiler and libjpeg-turbo's "
+        f"headers: {_SUPPLIER}. Then install threadloader again with pip's --force-reinstall "
+        "--no-deps --no-cache-dir."
     )
     INSTRUCTION_SET = ""
 else:
@@ -115,6 +115,21 @@ class Recipe:
             if status != Status.DONE:
                 kind, reason = _ERRORS[Status(status)]
                 failures.append((offset, kind(f"cannot transform {name_of(offset)}: {reason}")))
+        return failures
+
+    def render_pixels(
+        self, pixels: np.ndarray, out: np.ndarray, name_of: Callable[[int], str], key: int
+    ) -> list[tuple[int, Exception]]:
+        """Like `render`, for RGB images (N, H, W, 3), or grey ones (N, H, W) that stay grey."""
+        if pixels.ndim == 4:
+            return self.render(list(pixels), out, name_of, key)
+        if not self.program:
+            self.table[0].take(pixels, out=out[:, 0], mode="wrap")  # "raise" would buffer
+            return []
+        as_rgb = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
+        three = np.empty((len(out), 3, *out.shape[2:]), out.dtype)
+        failures = self.render(list(as_rgb), three, name_of, key)
+        out[:, 0] = three[:, 0]
         return failures
 
     @staticmethod

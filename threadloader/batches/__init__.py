@@ -1,0 +1,1 @@
+"""Where a batch lives: host buffers, pinning and the way to the device."""

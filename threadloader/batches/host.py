@@ -1,0 +1,43 @@
+"""Recycles big blocks of host memory, since fresh pages cost about as much as filling them."""
+
+import weakref
+from collections import deque
+
+import numpy as np
+
+_ALIGNMENT = 64
+_SMALL_BYTES = 256 << 10  # malloc recycles these by itself
+_SPARE_BLOCKS = 4
+
+
+class HostMemory:
+    """Never waits for a block: someone may be keeping every batch. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BLOCKS)
+
+    def take(self, size: int) -> np.ndarray:
+        """`size` bytes, which come back when every array and tensor that shares them is gone."""
+        if size < _SMALL_BYTES:
+            return np.empty(size, np.uint8)
+        block = self._find(size)
+        # Views and tensors keep this very array alive. A slice of the block they would bypass.
+        lease = np.frombuffer(block.data[:size], np.uint8)
+        weakref.finalize(lease, self._spare.append, block).atexit = False
+        return lease
+
+    def clear(self) -> None:
+        self._spare.clear()
+
+    def _find(self, size: int) -> np.ndarray:
+        for _ in range(_SPARE_BLOCKS):
+            try:
+                block = self._spare.pop()
+            except IndexError:
+                break
+            if size <= len(block) <= 2 * size:
+                return block
+            self._spare.appendleft(block)
+        block = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % _ALIGNMENT
+        return block[start : start + size]

@@ -1,0 +1,1 @@
+"""When work runs: the threads, the bounded window, order, shutdown, pacing and statistics."""

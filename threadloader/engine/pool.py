@@ -1,0 +1,210 @@
+"""The threads. They hold no reference to whoever feeds them, so dropping that can stop them."""
+
+import os
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
+
+from . import shutdown
+from .jobs import Interrupted, Job, Worker
+from .pacing import Pace
+
+# How long resting threads stay. A caller that carries on after an error gets the same threads,
+# which matters to a sqlite connection; one that gives up is not left with them.
+_LINGER_SECONDS = 0.5
+
+
+class _Task(NamedTuple):
+    turn: int
+    job: Job
+    part: int
+
+
+class Pool:
+    """One thread per worker. Parts for one worker run in the order in which they were submitted."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+        self.stopped = False
+        self._pid = os.getpid()
+        # Reentrant, since the garbage collector may call stop() on a thread that holds it.
+        self._lock = threading.RLock()
+        self._progress = threading.Condition(self._lock)
+        self._wakeups = [threading.Condition(self._lock) for _ in workers]
+        self._own: list[deque[_Task]] = [deque() for _ in workers]
+        self._shared: deque[_Task] = deque()
+        self._turns = count()
+        self._threads: dict[int, threading.Thread] = {}
+        self._running: dict[int, Job] = {}
+        self._awaited: Callable[[], object] | None = None
+        self._pace = Pace.ALL
+        self._resting = False
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy, which has none of the threads."""
+        return self._pid != os.getpid()
+
+    def submit(self, job: Job) -> None:
+        self._require_usable()
+        with self._lock:
+            for number, part in enumerate(job.parts):
+                queue = self._shared if part.worker is None else self._own[part.worker]
+                queue.append(_Task(next(self._turns), job, number))
+            self._get_going()
+
+    def wait(self, ready: Callable[[], object], seconds: float | None) -> bool:
+        """Waits for `ready()`, which is tried whenever a job ends. False if the time ran out."""
+        self._require_usable()
+        with self._lock:
+            if ready():
+                return True
+            self._awaited = ready
+            try:
+                self._get_going()
+                in_time = self._progress.wait_for(lambda: self.stopped or ready(), seconds)
+            finally:
+                self._awaited = None
+        self._require_usable()
+        return bool(in_time)
+
+    def set_pace(self, pace: Pace) -> None:
+        if pace is not self._pace:
+            with self._lock:
+                self._pace = pace
+                self._wake()
+
+    def rest(self) -> None:
+        """Lets the threads end once they are idle. More work starts them again."""
+        if not (self.stopped or self.inherited):
+            with self._lock:
+                self._resting = True
+                for wakeup in self._wakeups:
+                    wakeup.notify()
+
+    def stop(self) -> list[threading.Thread]:
+        """Drops the waiting work and tells the threads to end. Returns them, without waiting."""
+        if self.stopped or self.inherited:
+            return []
+        with self._lock:
+            self.stopped = True
+            self._progress.notify_all()
+            for number, worker in enumerate(self.workers):
+                worker.stopping = True
+                self._wakeups[number].notify()
+            resting = [w for number, w in enumerate(self.workers) if number not in self._threads]
+            threads = list(self._threads.values())
+        for worker in resting:
+            worker.release()
+        return threads
+
+    def close(self) -> None:
+        shutdown.join(self.stop())
+
+    def busy_threads(self) -> list[threading.Thread]:
+        threads = self._threads.copy()
+        return [threads[number] for number in self._running.copy() if number in threads]
+
+    def report(self, job: Job) -> str:
+        """What the workers that hold up `job` are doing, with their stacks."""
+        running, threads, frames = self._running.copy(), self._threads.copy(), sys._current_frames()
+        wanted = {part.worker for part in job.parts}
+        culprits = [n for n in running if running[n] is job or n in wanted] or running
+        lines = []
+        for number in sorted(culprits):
+            frame = frames.get(threads[number].ident or 0)
+            stack = "".join(traceback.format_stack(frame)) if frame else ""
+            lines.append(f"Worker {number} is {self.workers[number].activity()}:\n{stack}")
+        return "".join(lines)
+
+    def _require_usable(self) -> None:
+        if self.inherited:
+            raise RuntimeError("an epoch cannot go on in a forked process; call iter(loader) there")
+        if self.stopped:
+            raise RuntimeError("the loader was closed during this epoch")
+
+    def _get_going(self) -> None:
+        self._resting = False
+        if len(self._threads) < len(self.workers) and not self.stopped:
+            shutdown.stop_at_exit(self)
+            for number in sorted(set(range(len(self.workers))) - set(self._threads)):
+                name = f"threadloader-{number}"
+                thread = threading.Thread(None, self._serve, name, [number], daemon=True)
+                thread.start()
+                self._threads[number] = thread
+        self._wake()
+
+    def _wake(self) -> None:
+        for number in self._candidates():
+            if number not in self._running and (self._own[number] or self._shared):
+                self._wakeups[number].notify()
+
+    def _candidates(self) -> Sequence[int]:
+        """The workers that the pace allows to start a part now."""
+        if self._pace is Pace.ALL:
+            return range(len(self.workers))
+        demanded = self._awaited is not None and not self._awaited()
+        if self._running or (self._pace is Pace.ON_DEMAND and not demanded):
+            return ()
+        heads = [(queue[0].turn, number) for number, queue in enumerate(self._own) if queue]
+        if self._shared:
+            heads.append((self._shared[0].turn, 0))
+        return [min(heads)[1]] if heads else ()
+
+    def _serve(self, number: int) -> None:
+        worker = self.workers[number]
+        with suppress(Interrupted), worker.on_this_thread():
+            while self._run_next(number):
+                pass
+            if self.stopped:
+                for queue in (self._own[number], self._shared):
+                    queue.clear()
+                worker.release()
+
+    def _run_next(self, number: int) -> bool:
+        with self._lock:
+            task = self._claim(number)
+            if task is None:
+                del self._threads[number]
+                return False
+        seconds = task.job.run(task.part, self.workers[number], BaseException)
+        with self._lock:
+            del self._running[number]
+            task.job.record(*seconds)
+            if not task.job.unfinished and self._awaited and self._awaited():
+                self._progress.notify()
+            if self._pace is not Pace.ALL:
+                self._wake()
+        return True
+
+    def _claim(self, number: int) -> _Task | None:
+        """Waits for a part. None tells the thread to end."""
+        while not self.stopped:
+            queue = self._own[number] or self._shared
+            if queue and number in self._candidates():
+                self._running[number] = queue[0].job
+                return queue.popleft()
+            woken = self._wakeups[number].wait(_LINGER_SECONDS if self._resting else None)
+            if not woken and self._resting:
+                break
+        return None
+
+
+class InlinePool(Pool):
+    """Runs each job as it is submitted, on the calling thread."""
+
+    def submit(self, job: Job) -> None:
+        self._require_usable()
+        (worker,) = self.workers
+        with worker.on_this_thread():
+            for part in range(len(job.parts)):
+                job.record(*job.run(part, worker, Exception))
+
+    @property
+    def inherited(self) -> bool:
+        return False

@@ -1,0 +1,75 @@
+"""Ends threads promptly, above all at interpreter exit.
+
+Workers are daemon threads, so that a stuck one cannot hang the exit. But a daemon thread that
+comes back from torch during finalisation aborts the process, so they are ended before that.
+"""
+
+import atexit
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from time import monotonic
+from typing import Protocol
+
+from .jobs import Interrupted
+
+_GRACE_SECONDS = 0.6
+
+
+class Stoppable(Protocol):
+    @property
+    def inherited(self) -> bool: ...
+
+    def stop(self) -> list[threading.Thread]: ...
+
+    def busy_threads(self) -> list[threading.Thread]: ...
+
+
+_pools: "weakref.WeakSet[Stoppable]" = weakref.WeakSet()
+
+
+def join(threads: Iterable[threading.Thread]) -> None:
+    """Waits briefly. A thread in a slow sample ends by itself after that sample."""
+    deadline = monotonic() + _GRACE_SECONDS
+    for thread in threads:
+        if thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(max(deadline - monotonic(), 0))
+
+
+def stop_at_exit(pool: Stoppable) -> None:
+    _register()
+    _pools.add(pool)
+
+
+@cache
+def _register() -> None:
+    atexit.register(_stop_all)
+
+
+def _stop_all() -> None:
+    pools = [pool for pool in _pools if not pool.inherited]
+    threads = {thread for pool in pools for thread in pool.stop()}
+    busy = {thread for pool in pools for thread in pool.busy_threads()}
+    for thread in busy:
+        ident = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
+    with suppress(KeyboardInterrupt):
+        join(threads | busy)
+    if any(thread.is_alive() for thread in busy):
+        _park_instead_of_aborting()
+
+
+def _park_instead_of_aborting() -> None:
+    """For a thread still inside one long native call, where no exception reaches it.
+
+    Should it return during finalisation, Python before 3.14 unwinds it through torch's C++ frames,
+    which calls std::terminate. With `pause` as that handler it sleeps until the process is gone.
+    """
+    if sys.platform == "linux" and sys.version_info < (3, 14):
+        with suppress(OSError, AttributeError):
+            set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
+            set_terminate(ctypes.CDLL(None).pause)

@@ -1,0 +1,114 @@
+"""Where the time goes, and what to do about it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .pacing import Pace
+
+_KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
+
+_VERDICTS = {
+    None: "The loader keeps up: the training step sets the pace.",
+    "storage": "Bound by storage: the workers mostly wait for data. Raise num_workers well above "
+    "the number of cores, or move the data to a local disk.",
+    "decoding": "Bound by decoding: the workers are busy computing. Raise num_workers if cores are "
+    "free, and see explain() for a faster route.",
+    "gil": "Bound by the GIL: the dataset is mostly Python, which threads cannot run at once. See "
+    "explain() for a native route, load whole batches in __getitems__, or use free-threaded "
+    "Python.",
+    "transfer": "Bound by transfer: pinning and copying batches takes the time. Send fewer bytes, "
+    "such as uint8 or float16, and convert them on the device.",
+}
+
+
+class Skipped(NamedTuple):
+    sample: Any  # its index
+    path: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals over the loader's epochs so far. Time between epochs is left out."""
+
+    batches: int
+    samples: int
+    seconds: float
+    waited_seconds: float  # that the training loop spent in iter() and next()
+    workers: int
+    worker_use: float  # the share of their time for which the workers were busy
+    stage_seconds: Mapping[str, float]
+    skipped: tuple[Skipped, ...]
+    bound_by: str | None  # "storage", "decoding", "gil", "transfer", or None if it keeps up
+    verdict: str
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        waited = self.waited_seconds / self.seconds if self.seconds else 0.0
+        rows = [
+            (
+                "delivered",
+                f"{self.samples:,} samples, {self.batches:,} batches, {self.seconds:.2f} s",
+            ),
+            ("throughput", f"{self.samples_per_second:,.0f} samples/s"),
+            ("loop waited", f"{self.waited_seconds:.2f} s ({waited:.0%})"),
+            ("workers", f"{self.workers}, busy {self.worker_use:.0%}"),
+        ]
+        for stage, seconds in self.stage_seconds.items():
+            rows.append((stage, f"{seconds / max(self.samples, 1) * 1e3:.3f} ms a sample"))
+        if self.skipped:
+            rows.append(("skipped", f"{len(self.skipped):,} samples, listed in .skipped"))
+        return "\n".join([*(f"{name:<13}{value}" for name, value in rows), self.verdict])
+
+
+@dataclass
+class Tally:
+    """The running totals, kept by the training thread alone."""
+
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    worker_busy: float = 0.0
+    worker_cpu: float = 0.0
+    stages: Counter[str] = field(default_factory=Counter)
+    skipped: dict[str, Skipped] = field(default_factory=dict)
+
+    def summarise(self, workers: int, pace: Pace) -> Stats:
+        bound_by = self._bound_by(workers, pace) if self.batches else None
+        verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
+        if pace is not Pace.ALL:
+            verdict += f" Running {pace.value} was measured to be fastest, so the loader does that."
+        capacity = self.seconds * max(workers, 1)
+        return Stats(
+            self.batches,
+            self.samples,
+            self.seconds,
+            self.waited,
+            workers,
+            min(self.worker_busy / capacity, 1.0) if capacity else 0.0,
+            dict(self.stages),
+            tuple(self.skipped.values()),
+            bound_by,
+            verdict,
+        )
+
+    def _bound_by(self, workers: int, pace: Pace) -> str | None:
+        if self.waited <= _KEEPS_UP * self.seconds:
+            return None
+        if self.stages["transfer"] > self.waited / 2:
+            return "transfer"
+        if "read" in self.stages:
+            return "storage" if self.stages["read"] > self.worker_busy / 2 else "decoding"
+        if pace is not Pace.ALL:
+            return "gil"
+        if self.worker_cpu >= 0.7 * self.worker_busy:
+            return "decoding"
+        # The workers spend their time blocked: on one another if about one core is in use.
+        cores = self.worker_cpu / min(self.seconds, self.worker_busy)
+        return "storage" if cores < 0.6 or workers < 2 else "gil" if cores < 1.5 else "decoding"

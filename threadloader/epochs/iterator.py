@@ -1,0 +1,206 @@
+"""The iterator. It starts an epoch with exactly the draws that torch's own would make."""
+
+import sys
+import weakref
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..isolation.generators import keeping_global_states
+from ..isolation.random_patches import patch_random_functions
+from ..isolation.streams import Streams, derive_seed
+from ..routes.base import Epoch
+from ..routes.choice import choose
+from .crew import Crew
+from .feed import END, Feed
+from .meter import Meter
+from .order import Order, draw_base_seed
+from .position import Position
+from .ranks import rank_and_world_size
+from .skipping import Skipper
+
+if TYPE_CHECKING:
+    from .history import History
+
+
+class _Raise:
+    """Carries an error up to __next__ without a traceback through the iterator's frames."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class ThreadIterator(_BaseDataLoaderIter):
+    """No worker holds a reference to it, so dropping it ends the threads."""
+
+    def __init__(self, loader: Any, history: "History") -> None:
+        if loader.num_workers == 0 and loader.timeout:
+            raise AssertionError("timeout needs num_workers > 0")
+        if loader.num_workers > 0 and not loader.prefetch_factor:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        self._history = history
+        self._crew: Crew | None = None
+        self._feed: Feed | None = None
+        self._closed = False
+        self._reset(loader, first_iter=True)
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._crew is not None and not (self._crew.pool.stopped or self._crew.pool.inherited)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._meter = Meter(self._history.tally)
+        try:
+            if self._feed is not None:
+                self._feed.drain()
+            saved = self._history.saved
+            # A resumed run has restored the program's streams to the middle of the epoch.
+            with keeping_global_states() if saved else nullcontext():
+                self._begin(loader, first_iter, saved)
+            assert self._feed is not None
+            self.resumed_at_end = saved is not None and self._feed.is_empty()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._meter.leave()
+
+    def _begin(self, loader: Any, first: bool, saved: Position | None) -> None:
+        choice, history = choose(loader), self._history
+        rank, world_size = rank_and_world_size()
+        position = self._position_for(rank, saved, first)
+        order = self._order = self._draw_order(loader, position, first, saved)
+        epoch = Epoch(
+            key=derive_seed(
+                position.base_seed, 0 if loader.seed is not None else position.reuses, rank
+            ),
+            seeded=loader.seed is not None,
+            skips=loader.on_error == "skip",
+            batched=self._auto_collation,
+            drop_last=self._drop_last,
+            threaded=loader.num_workers > 0,
+            delivery=history.delivery_for(loader, self._pin_memory),
+            reuses_workers=position.reuses > 0,
+            pipe_seed=position.pipe_seed,
+            rank=self._rank,
+            world_size=self._world_size,
+            streams=list(position.streams) if saved else None,
+        )
+        route = choice.make(epoch)
+        if self._crew is None or saved or not self._crew.suits(choice, route.runs_user_code):
+            self._stop_workers()
+            self._crew = Crew(loader, choice, route.runs_user_code, position.base_seed)
+            self._finalizer = weakref.finalize(self, self._crew.pool.close)
+            self._finalizer.atexit = False  # engine/shutdown.py is more thorough
+        if isinstance(loader.dataset, IterableDataset) and not saved:
+            position.streams = [{} for _ in self._crew.workers]
+        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+        self._pacer = history.pacer_for(loader, epoch.threaded and route.may_hold_gil and has_gil)
+        self._crew.pool.set_pace(history.pace)
+        skipper = Skipper(history.tally.skipped, distributed=world_size > 1)
+        self._feed = Feed(loader, epoch, route, order, self._crew, self._meter, skipper)
+        self._feed.start()
+        history.begin(order)
+
+    def _position_for(self, rank: int, saved: Position | None, first: bool) -> Position:
+        if saved is None:
+            reuses = 0 if first else self._order.position.reuses + 1
+            return Position(self._history.epochs_begun, rank, reuses=reuses)
+        streams = saved.streams
+        if rank != saved.rank:  # as under Lightning, which saves the first rank's state alone
+            streams = [{"batches": each.get("batches", 0)} for each in streams]
+        return replace(
+            saved, rank=rank, also_delivered=list(saved.also_delivered), streams=list(streams)
+        )
+
+    def _draw_order(
+        self, loader: Any, position: Position, first: bool, saved: Position | None
+    ) -> Order:
+        seeded, streams = loader.seed is not None, None
+        if seeded:
+            patch_random_functions()
+            order_seed = derive_seed(loader.seed, position.epoch, position.rank, "order")
+            streams = Streams(order_seed)
+        order = Order(loader._index_sampler, loader.generator, position, streams)
+        # With workers, torch calls iter(sampler) twice in an iterator's first epoch.
+        twice = first and loader.num_workers > 0 and not seeded
+        with order.drawing():
+            if twice:
+                super().__init__(loader)
+            pipe_seed = self._shared_seed if twice else None
+            if not saved:
+                order.note_start()
+            if first and not twice:
+                super().__init__(loader)
+            else:
+                super()._reset(loader, first)
+                if seeded:
+                    draw_base_seed(loader.generator)
+            if saved:
+                if streams:
+                    streams.restart(order_seed)
+                order.resume(saved)
+                self._base_seed = saved.base_seed
+            else:
+                inline_stream = not loader.num_workers and isinstance(
+                    loader.dataset, IterableDataset
+                )
+                order.start(self._sampler_iter, keeps_all_random=inline_stream)
+                position.base_seed_drawn_late = seeded or not loader.num_workers
+                position.pipe_seed = pipe_seed if twice else self._shared_seed
+        position.base_seed = int(self._base_seed)
+        if seeded:
+            position.base_seed = derive_seed(loader.seed, position.epoch, position.rank)
+        return order
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        if type(batch) is not _Raise:
+            return batch
+        # A `for` loop that the error ends must be able to drop the iterator, and so its threads.
+        del self
+        try:
+            raise batch.error
+        finally:
+            del batch
+
+    def _next_data(self) -> Any:
+        if self._closed:
+            raise RuntimeError("the loader was closed during this epoch")
+        if self._feed is None:
+            raise StopIteration
+        batch = _pull(self._feed, self._meter)
+        assert self._crew is not None
+        if batch is END:
+            self._feed = None
+            if not self._persistent_workers:
+                self._stop_workers()
+            raise StopIteration
+        if type(batch) is _Raise:
+            if not self._persistent_workers:
+                self._crew.pool.rest()
+        elif self._pacer and not self._order.exhausted:
+            self._crew.pool.set_pace(self._meter.consult(self._pacer))
+        return batch
+
+    def close(self) -> None:
+        self._closed |= self._feed is not None
+        self._feed = None
+        self._stop_workers()
+
+    def _stop_workers(self) -> None:
+        if self._crew is not None:
+            self._finalizer()
+
+
+def _pull(feed: Feed, meter: Meter) -> Any:
+    meter.enter()
+    try:
+        return feed.next()
+    except BaseException as error:
+        return _Raise(error)
+    finally:
+        meter.leave()

@@ -1,0 +1,92 @@
+"""One way to seed, save and restore the random generators of Python, numpy and torch."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def is_generator(value: Any) -> bool:
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    # By type(), since isinstance() would ask a proxy object for its __class__.
+    return issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(type(generator._bit_generator)(seed).state)
+    else:
+        generator.seed(seed)
+
+
+def state_of(generator: Any) -> Any:
+    """In types that `torch.load(weights_only=True)` accepts."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def global_states() -> dict[str, Any]:
+    """Of the three streams that this thread draws from: a worker's own, or the program's."""
+    return {
+        "torch": torch.get_rng_state(),
+        "python": random.getstate(),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+    }
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    """Sets whichever of the three `states` has."""
+    if "torch" in states:
+        torch.set_rng_state(states["torch"].cpu())  # map_location may have moved it
+    if "python" in states:
+        random.setstate(states["python"])
+    if "numpy" in states:
+        np.random.set_state(states["numpy"])
+
+
+def changed_since(states: dict[str, Any]) -> dict[str, Any]:
+    """The part of `states` whose streams have been drawn from since."""
+    now = global_states()
+    return {
+        name: state
+        for name, state in states.items()
+        if not (torch.equal(state, now[name]) if name == "torch" else state == now[name])
+    }
+
+
+@contextmanager
+def keeping_global_states() -> Iterator[None]:
+    before = global_states()
+    try:
+        yield
+    finally:
+        set_global_states(before)

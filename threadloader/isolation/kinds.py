@@ -1,0 +1,134 @@
+"""Sorts the objects in a dataset into what a worker can copy and what it has to share."""
+
+import collections
+import enum
+import io
+import sys
+import types
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from torch.utils.data import Dataset
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, object})
+
+# Built-in types whose whole state we can read and write, and so that of their subclasses.
+_BASES = (
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.deque,
+    types.SimpleNamespace,
+    dict,
+    list,
+    set,
+    tuple,
+    object,
+)
+# Their objects are meant for several threads, are immutable, or wrap a resource.
+_SHARED_PACKAGES = frozenset(
+    {
+        *("asyncio", "concurrent", "filelock", "multiprocessing", "queue", "threading"),
+        *("_pyio", "bz2", "codecs", "dbm", "gzip", "lzma", "shelve", "tarfile", "tempfile"),
+        *("boto3", "botocore", "fsspec", "http", "httpx", "requests", "socket", "ssl", "urllib3"),
+        *("h5py", "lmdb", "pandas", "pyarrow", "subprocess", "weakref", "_weakrefset", "zipfile"),
+        *("_pytest", "IPython", "logging", "pathlib", "tqdm", "typing", "unittest"),
+    }
+)
+_SHARED_MODULES = ("torch.distributed", "torch.jit", "torch._dynamo", "torch._ops", "torch.storage")
+_HEAP_TYPE, _IMMUTABLE_OR_ABSTRACT_C_TYPE = 1 << 9, 1 << 8 | 1 << 7
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """isinstance() for a library that may not be imported."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and issubclass(type(value), kind)
+
+
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@lru_cache(maxsize=1024)
+def copyable_base(kind: type) -> type | None:
+    """The built-in type to make a copy from, or None if objects of `kind` must be shared."""
+    if issubclass(kind, type | enum.Enum | types.ModuleType):
+        return None
+    if not issubclass(kind, Dataset):
+        for each in kind.__mro__:
+            is_mixin = each is not kind and package_of(each) == "typing"
+            if package_of(each) in _SHARED_PACKAGES and not is_mixin:
+                return None
+        if str(kind.__module__).startswith(_SHARED_MODULES):
+            return None
+    if any(_has_hidden_state(each) for each in kind.__mro__ if each not in _BASES):
+        return None
+    return next(base for base in _BASES if issubclass(kind, base))
+
+
+def _has_hidden_state(kind: type) -> bool:
+    written_in_c = (
+        not kind.__flags__ & _HEAP_TYPE
+        or kind.__flags__ & _IMMUTABLE_OR_ABSTRACT_C_TYPE
+        or isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+    )
+    return bool(written_in_c) and kind.__basicsize__ > object.__basicsize__
+
+
+@lru_cache(maxsize=1024)
+def slots_of(kind: type) -> tuple[Any, ...]:
+    return tuple(
+        member
+        for each in kind.__mro__
+        if "__slots__" in vars(each)
+        for member in vars(each).values()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
+    yield from list(instance_dict(value).items())
+    for slot in slots_of(type(value)):
+        try:
+            yield slot.__name__, slot.__get__(value)
+        except AttributeError:  # not set
+            continue
+
+
+def is_sentinel(value: Any) -> bool:
+    """An object with neither state nor behaviour exists to be compared with `is`."""
+    if callable(value) or next(attributes_of(value), None):
+        return False
+    names = (name for kind in type(value).__mro__ for name in vars(kind))
+    return all(name.startswith("__") and name not in ("__getitem__", "__iter__") for name in names)
+
+
+def describe_handle(value: Any) -> str | None:
+    """What `value` is, if it is open and has a position that threads would fight over."""
+    kind = type(value)
+    if issubclass(kind, io.IOBase) or is_instance(value, "tempfile", "_TemporaryFileWrapper"):
+        return "an open file" if not value.closed and value.readable() else None
+    if is_instance(value, "tarfile", "TarFile"):
+        return None if value.closed else "an open tar file"
+    if kind is types.GeneratorType:
+        return "a generator" if value.gi_frame else None
+    if is_instance(value, "PIL.Image", "Image"):
+        return "an image whose file is still open" if getattr(value, "fp", None) else None
+    for module, name, description in (
+        ("sqlite3", "Connection", "a sqlite connection"),
+        ("sqlite3", "Cursor", "a sqlite cursor"),
+        ("socket", "socket", "a socket"),
+        ("cv2", "VideoCapture", "an open video"),
+        ("lmdb", "Cursor", "an LMDB cursor"),
+        ("_csv", "Reader", "a CSV reader"),
+    ):
+        if is_instance(value, module, name):
+            return description
+    return None

@@ -1,0 +1,128 @@
+"""Ways to make a library's function act differently on a worker, however it was imported."""
+
+import inspect
+import pkgutil
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache, wraps
+from typing import Any
+
+Choose = Callable[[], Callable[..., Any] | None]  # the worker's version, or None elsewhere
+
+
+_lock = threading.RLock()
+
+
+def once(patch: Callable[[], None]) -> Callable[[], None]:
+    """Two loaders may start at the same moment on different threads."""
+    cached = cache(patch)
+
+    @wraps(patch)
+    def apply() -> None:
+        if not cached.cache_info().currsize:
+            with _lock:
+                cached()
+
+    return apply
+
+
+def divert(function: Any, choose: Choose) -> None:
+    """Changes a Python function in place, so that every reference to it follows."""
+    function = inspect.unwrap(function)  # importing torch._dynamo wraps some
+    original = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+
+    def trampoline(*args: Any, _choose: Any, _original: Any, **kwargs: Any) -> Any:
+        return (_choose() or _original)(*args, **kwargs)
+
+    function.__kwdefaults__ = {"_choose": choose, "_original": original}
+    function.__code__ = trampoline.__code__.replace(co_name=function.__name__)
+    function.__wrapped__ = original  # for inspect
+
+
+class StandIn:
+    """Takes the place of a compiled function, which cannot be changed, and passes for it."""
+
+    def __init__(self, original: Callable[..., Any], choose: Choose, home: str) -> None:
+        self.__wrapped__ = original
+        self.__doc__ = original.__doc__
+        self.__module__ = getattr(original, "__module__", None) or home
+        self._torchdynamo_inline = original  # torch.compile traces this instead
+        self._choose = choose
+        self._home = home
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._choose() or self.__wrapped__)(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __deepcopy__(self, memo: Any) -> "StandIn":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By name, so that the pickle loads in a program without threadloader.
+        return pkgutil.resolve_name, (f"{self._home}:{self.__wrapped__.__name__}",)
+
+
+# By the id of what they replace. Each holds its original, so the ids stay valid.
+_stand_ins: dict[int, Any] = {}
+
+
+def stand_in_for(value: Any) -> Any:
+    return _stand_ins.get(id(value), value)
+
+
+def replace_everywhere(replacements: Iterable[tuple[Any, Any]]) -> None:
+    """Puts each stand-in in its original's place in every module, as `from x import y` left it."""
+    _stand_ins.update({id(original): stand_in for original, stand_in in replacements})
+    originals = _stand_ins.keys()
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            # Not vars(): that would wake a lazily loaded module.
+            names = types.ModuleType.__getattribute__(module, "__dict__")
+            if not originals.isdisjoint(map(id, list(names.values()))):
+                rebind_names(names)
+
+
+def rebind_names(names: dict[str, Any]) -> None:
+    for name, value in list(names.items()):
+        if id(value) in _stand_ins:
+            names[name] = _stand_ins[id(value)]
+
+
+def rebind_in_class(kind: type) -> None:
+    for name, value in list(vars(kind).items()):
+        held = value.__func__ if isinstance(value, staticmethod) else value
+        if id(held) in _stand_ins:
+            with suppress(TypeError, AttributeError):
+                setattr(kind, name, staticmethod(_stand_ins[id(held)]))
+
+
+def rebind_in_function(function: types.FunctionType) -> None:
+    """Reaches what a function captured earlier: its defaults, its closure, its own globals."""
+    if any(id(value) in _stand_ins for value in function.__defaults__ or ()):
+        function.__defaults__ = tuple(map(stand_in_for, function.__defaults__ or ()))
+    rebind_names(function.__kwdefaults__ or {})
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            if id(cell.cell_contents) in _stand_ins:
+                cell.cell_contents = _stand_ins[id(cell.cell_contents)]
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if getattr(module, "__dict__", None) is not function.__globals__:  # made by exec or runpy
+        rebind_names(function.__globals__)

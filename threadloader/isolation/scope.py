@@ -1,0 +1,130 @@
+"""All that a worker would have to itself if it were a process."""
+
+import contextvars
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils import worker as torch_worker
+
+from .copying import Copy
+from .current import current
+from .generators import reseed
+from .hazards import Watch, warn_of_shared_state
+from .library_patches import patch_libraries
+from .random_patches import patch_random_functions
+from .streams import Streams, derive_seed
+from .survey import Survey, spell
+from .thread_count import set_own_thread_count
+from .torch_patches import patch_torch_for_workers
+
+ISOLATIONS = ("auto", "deep", "none")
+
+
+class UserCode(NamedTuple):
+    dataset: Any
+    collate_fn: Any
+    worker_init_fn: Any
+
+
+class Scope:
+    """As it is, this shares everything and patches nothing."""
+
+    def __init__(self, code: UserCode, has_own_thread: bool) -> None:
+        self.code = code
+        self.streams: Streams | None = None
+        self.worker_info: Any = None
+        self.generators: Sequence[Any] = ()  # those that the user's objects own
+        self.handles: list[str] = []  # the names of what was open before the loader started
+        self.copy: Copy | None = None
+        self._has_own_thread = has_own_thread
+        self._grad_enabled = torch.is_grad_enabled()
+        self._context = contextvars.copy_context()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self._has_own_thread:
+            set_own_thread_count(1)
+            torch.set_grad_enabled(self._grad_enabled)
+            for variable, value in self._context.items():
+                variable.set(value)
+            current.worker_info = self.worker_info
+        with self.streams.active() if self.streams else nullcontext():
+            yield
+
+    def restart_randomness(self, seed: int) -> None:
+        """Makes every draw from here on a function of `seed`."""
+        assert self.streams is not None
+        self.streams.restart(seed)
+        for number, generator in enumerate(self.generators):
+            reseed(generator, derive_seed(seed, number))
+
+    def release(self) -> None:
+        """Lets go of the copy, so that what it opened closes on the thread that opened it."""
+        if self.worker_info is not None and current.worker_info is self.worker_info:
+            current.worker_info = None
+        self.code, self.worker_info, self.generators = UserCode(None, None, None), None, ()
+        self.copy = None
+
+
+def _survey(code: UserCode) -> Survey:
+    return Survey(code._asdict(), copy_long_lists=isinstance(code.dataset, IterableDataset))
+
+
+def seeded_inline_scope(code: UserCode) -> Scope:
+    """For `seed=` without workers: streams of its own, but the dataset itself."""
+    patch_random_functions()
+    patch_libraries()
+    scope = Scope(code, has_own_thread=False)
+    scope.streams, scope.generators = Streams(0), _survey(code).generators
+    return scope
+
+
+def isolated_scopes(
+    code: UserCode, count: int, base_seed: int, deep: bool
+) -> tuple[list[Scope], Watch | None]:
+    """A scope for each worker, seeded as torch seeds its processes, and a watch on the rest."""
+    patch_torch_for_workers()
+    patch_libraries()
+    survey = _survey(code)
+    scopes = []
+    for number in range(count):
+        if deep:
+            own_code, generators = _deep_copy(code, survey.generators)
+            scope = Scope(own_code, has_own_thread=True)
+        else:
+            twins = Copy(survey)
+            generators = [twins[generator] for generator in survey.generators]
+            scope = Scope(UserCode(*(twins[part] for part in code)), has_own_thread=True)
+            scope.copy = twins
+            scope.handles = [spell(path) for path, _ in survey.handles]
+        scope.generators = generators
+        scope.streams = Streams(base_seed + number, torch_worker._generate_state(base_seed, number))
+        scope.worker_info = _worker_info(scope, number, count, base_seed + number)
+        scopes.append(scope)
+    if deep:
+        return scopes, None
+    if count > 1:
+        warn_of_shared_state(survey)
+    return scopes, Watch(survey)
+
+
+def _deep_copy(code: UserCode, generators: list[Any]) -> tuple[UserCode, list[Any]]:
+    try:
+        return copy.deepcopy((code, generators))
+    except Exception as error:
+        error.add_note(
+            'isolation="deep" copies the dataset, collate_fn and worker_init_fn with '
+            'copy.deepcopy. Open files and connections lazily, or use isolation="auto".'
+        )
+        raise
+
+
+def _worker_info(scope: Scope, number: int, count: int, seed: int) -> Any:
+    fields = {"id": number, "num_workers": count, "seed": seed, "dataset": scope.code.dataset}
+    if hasattr(torch_worker, "_RNG"):  # from torch 2.14 on
+        fields |= {"worker_method": "thread", "rng": scope.streams}
+    return torch_worker.WorkerInfo(**fields)

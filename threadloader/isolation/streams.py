@@ -1,0 +1,69 @@
+"""A private set of the three generators that a program otherwise has only once."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from .current import current
+
+# A key that torch reserves for random generators and does not use itself. Threads that switch it
+# on reach our kernels in random_patches.py; no other thread and no other operator pays for it.
+DISPATCH_KEY_NAME = "CustomRNGKeyId"
+_DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """63 bits that depend on every part. Saved states rely on this never changing."""
+    digest = hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class Streams:
+    """`random`, `numpy.random` and torch reach these while `active()`."""
+
+    def __init__(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
+        self.torch = torch.Generator()
+        self._python = random.Random(0)
+        self._numpy: np.random.RandomState | None = None
+        self.restart(seed, numpy_seed)
+
+    def restart(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
+        # Seeding these two is slow and most samples use neither, so it waits for their first use.
+        self._python_seed: int | None = seed
+        self._numpy_seed: Sequence[int] | None = numpy_seed or divmod(seed, 1 << 32)
+        self.torch.manual_seed(seed)
+
+    @property
+    def python(self) -> random.Random:
+        if self._python_seed is not None:
+            self._python.seed(self._python_seed)
+            self._python_seed = None
+        return self._python
+
+    @property
+    def numpy(self) -> np.random.RandomState:
+        if self._numpy is None:
+            self._numpy = np.random.RandomState(0)
+        if self._numpy_seed is not None:
+            self._numpy.seed(self._numpy_seed)
+            self._numpy_seed = None
+        return self._numpy
+
+    # The names under which torch's WorkerInfo.rng offers them.
+    random_generator = python
+    torch_generator = property(lambda self: self.torch)
+    numpy_generator = property(lambda self: np.random.Generator(self.numpy._bit_generator))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        before, current.streams = current.streams, self
+        torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, True)
+        try:
+            yield
+        finally:
+            current.streams = before
+            torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, before is not None)

@@ -1,0 +1,26 @@
+"""Sets how many threads torch's operators use, for the calling thread alone."""
+
+import ctypes
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def _setters() -> list[Any]:
+    found = []
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        with suppress(OSError, AttributeError):  # a build without OpenMP or without MKL
+            found.append(ctypes.CDLL(torch._C.__file__)[name])  # searches torch's libraries too
+    return found
+
+
+def set_own_thread_count(count: int, /) -> None:
+    """torch.set_num_threads would also change every thread that starts later."""
+    if count < 1:
+        raise RuntimeError("set_num_threads expects a positive integer")
+    torch.get_num_threads()  # its first call on a thread would undo the setting
+    for setter in _setters():
+        setter(count)

@@ -1,0 +1,32 @@
+"""Makes torch treat a worker thread as it treats a worker process, less the shared memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from .current import current
+from .patching import StandIn, divert, once
+from .random_patches import patch_random_functions
+from .thread_count import set_own_thread_count
+
+
+def on_workers(replacement: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:
+    return lambda: None if current.worker_info is None else replacement
+
+
+def _new_private_storage(cls: Any, size: int, *, device: Any = "cpu") -> Any:
+    if current.new_storage and torch.device(device).type == "cpu":
+        return current.new_storage(size)
+    return cls(size, device=device)
+
+
+@once
+def patch_torch_for_workers() -> None:
+    patch_random_functions()
+    divert(get_worker_info, on_workers(lambda: current.worker_info))
+    # default_collate, and the collators that copy its idiom, ask for this inside a worker.
+    divert(torch.UntypedStorage._new_shared.__func__, on_workers(_new_private_storage))  # type: ignore[attr-defined]
+    setter = StandIn(torch.set_num_threads, on_workers(set_own_thread_count), "torch")
+    torch.set_num_threads = setter

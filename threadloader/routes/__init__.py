@@ -1,0 +1,1 @@
+"""How a batch is made, and the choice between the ways."""

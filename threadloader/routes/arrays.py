@@ -1,0 +1,121 @@
+"""Data that is already in memory: one gather, and for images one transform, per batch."""
+
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from ..batches.staging import Staging
+from ..engine.ranges import profiled
+from .base import Epoch, Loaded, Request, Route, Work
+from .batched import Batch, BatchedRoute, Fill
+from .catalog import Catalog
+from .leaves import is_unmodified
+from .python import PythonRoute
+from .worker import Worker, part
+
+
+class _Rows:
+    """Turns a batch of indices into rows of the one dataset inside any number of Subsets."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._tables = []
+        dataset = catalog.dataset
+        while is_unmodified(dataset, Subset):
+            self._tables.append(_integers(dataset.indices))
+            dataset = dataset.dataset
+        self._tables.append(np.arange(len(dataset)))  # which checks them and wraps negative ones
+
+    def find(self, indices: Any) -> np.ndarray | None:
+        """None for indices that are odd or wrong, on which the dataset itself must rule."""
+        rows = _integers(indices)
+        try:
+            for table in self._tables:
+                rows = None if table is None or rows is None else table[rows]
+        except IndexError:
+            return None
+        return rows
+
+
+def _integers(indices: Any) -> np.ndarray | None:
+    try:
+        values = np.asarray(indices)
+    except (TypeError, ValueError):
+        return None
+    return values if values.ndim == 1 and values.dtype.kind in "iu" else None
+
+
+class TensorsRoute(Route):
+    def __init__(self, epoch: Epoch, catalog: Catalog, has_init: bool) -> None:
+        self._epoch = epoch
+        self._rows = _Rows(catalog)
+        self._by_sample = PythonRoute(epoch, catalog)
+        self.runs_user_code = has_init
+
+    def begin(self, worker: Worker) -> None:
+        worker.source = worker.dataset
+        while is_unmodified(worker.source, Subset):
+            worker.source = worker.source.dataset
+
+    def work(self, request: Request) -> Work:
+        rows = self._rows.find(request.indices)
+        if rows is None:
+            return self._by_sample.work(request)
+        # Only worker_init_fn can have made one worker's tensors differ from another's.
+        worker = request.worker if self.runs_user_code else None
+        return Work([part(self._gather, rows, self._epoch.delivery.reserve(), worker=worker)])
+
+    def _gather(self, worker: Worker, rows: np.ndarray, staging: Staging) -> Loaded:
+        worker.doing = lambda: "gathering rows"
+        start, index, batch = perf_counter(), torch.from_numpy(rows), []
+        with profiled("gather"):
+            for tensor in worker.source.tensors:
+                out = staging.empty((len(rows), *tensor.shape[1:]), tensor.dtype)
+                batch.append(torch.index_select(tensor, 0, index, out=out))
+        return Loaded(batch, len(rows), seconds={"gather": perf_counter() - start})
+
+
+class PixelsRoute(BatchedRoute):
+    def __init__(self, epoch: Epoch, catalog: Catalog, collate_fn: Any, has_init: bool) -> None:
+        super().__init__(epoch, catalog, collate_fn, has_init)
+        (self._leaf,) = catalog.leaves
+        self._rows = _Rows(catalog)
+        self._by_sample = PythonRoute(epoch, catalog)
+        targets = self._leaf.dataset.targets
+        whole = (
+            isinstance(targets, torch.Tensor) and targets.dtype == torch.int64 and targets.ndim == 1
+        )
+        self._whole_targets = targets.numpy() if whole and self._shape[0] == 1 else None
+        # What is left of a batch with a wrong index goes through the user's transform.
+        self.runs_user_code |= epoch.skips
+
+    def work(self, request: Request) -> Work:
+        rows = self._rows.find(request.indices)
+        return self._by_sample.work(request) if rows is None else super().work(request)
+
+    def _divide(self, batch: Batch) -> list[Fill]:
+        rows = self._rows.find(batch.indices)
+        assert rows is not None
+        if self._whole_targets is None:
+            batch.targets = [self._leaf.record(row)[1] for row in rows.tolist()]
+        elif self.runs_user_code:
+            batch.targets = self._whole_targets[rows].tolist()
+        else:
+            batch.targets = torch.from_numpy(self._whole_targets[rows])
+        return [partial(self._fill, batch, rows)]
+
+    def _fill(self, batch: Batch, rows: np.ndarray, worker: Worker) -> dict[str, float]:
+        worker.doing = lambda: "gathering images"
+        start, out, recipe = perf_counter(), batch.images.array(), self._recipe(self._leaf, batch)
+        assert self._leaf.pixels is not None
+        with profiled("gather"):
+            pixels = self._leaf.pixels[rows]
+            failures = recipe.render_pixels(
+                pixels, out, lambda offset: self._name(batch.indices[offset]), batch.key
+            )
+        for offset, error in failures:
+            self._fail(batch, offset, error)
+        return {"gather": perf_counter() - start}

@@ -1,0 +1,156 @@
+"""Recognises the datasets whose samples can be had without calling their __getitem__.
+
+Only an exact, unmodified type counts: a subclass might do anything.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from ..vision import kernel
+from ..vision.decoding import Options
+from ..vision.picture import open_source
+from ..vision.plan import Plan
+from .base import name_sample
+
+_FOLDERS = {
+    "threadloader.datasets.folder.ImageFolder",
+    "torchvision.datasets.folder.DatasetFolder",
+    "torchvision.datasets.folder.ImageFolder",
+}
+_DIGITS = {
+    "threadloader.datasets.mnist.MNIST",
+    *(f"torchvision.datasets.mnist.{name}MNIST" for name in ("", "E", "Fashion", "K")),
+}
+_CIFARS = {"torchvision.datasets.cifar.CIFAR10", "torchvision.datasets.cifar.CIFAR100"}
+
+FUSE_ADVICE = (
+    "if it loads images, wrap its transform in threadloader.fuse() and pass that the file's path"
+)
+
+
+class Kind(Enum):
+    FILES = auto()
+    PIXELS = auto()
+    TENSORS = auto()
+    OPAQUE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A dataset that is neither a Subset nor a ConcatDataset."""
+
+    dataset: Any
+    kind: Kind
+    plan: Plan = Plan(())
+    pixels: np.ndarray | None = None  # (N, H, W) or (N, H, W, 3)
+    options: Options = Options()
+    obstacle: str = ""  # why it is opaque
+    advice: str = ""
+
+    @property
+    def target_transform(self) -> Any:
+        return None if self.kind in (Kind.TENSORS, Kind.OPAQUE) else self.dataset.target_transform
+
+    def record(self, index: Any) -> tuple[Any, Any]:
+        """The path or the pixels, and the target before its transform."""
+        if self.pixels is None:
+            path, target = self.dataset.samples[index]
+            return os.fsdecode(path), target
+        target = self.dataset.targets[index]
+        return self.pixels[index], int(target) if self.pixels.ndim == 3 else target
+
+    def sample(self, index: Any, outer_index: Any) -> Any:
+        """What `dataset[index]` gives."""
+        if self.kind in (Kind.TENSORS, Kind.OPAQUE):
+            return self.dataset[index]
+        source, target = self.record(index)
+        name = name_sample(outer_index, source if self.pixels is None else None)
+        image = self.plan(open_source(source, self.options, name))
+        return image, target if self.target_transform is None else self.target_transform(target)
+
+
+def is_unmodified(dataset: Any, kind: type) -> bool:
+    """Whether `dataset` is exactly a `kind`, and nobody has replaced how it reads a sample."""
+    if type(dataset) is not kind or "__getitems__" in vars(dataset):
+        return False
+    homes = [each.__module__ for each in kind.__mro__]
+    readers = (getattr(kind, name, None) for name in ("__getitem__", "__getitems__"))
+    return all(_home(reader) in homes for reader in readers if reader is not None)
+
+
+def _home(function: Any) -> str | None:
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+def recognise(dataset: Any, plan_for: Callable[[Any, int], Plan]) -> Leaf:
+    kind = type(dataset)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+
+    def opaque(obstacle: str, advice: str = FUSE_ADVICE) -> Leaf:
+        return Leaf(dataset, Kind.OPAQUE, obstacle=obstacle, advice=advice)
+
+    if is_unmodified(dataset, TensorDataset):
+        if all(map(_is_plain, dataset.tensors)):
+            return Leaf(dataset, Kind.TENSORS)
+        return opaque("the TensorDataset holds something other than plain CPU tensors", "use those")
+    if name not in _FOLDERS | _DIGITS | _CIFARS or not is_unmodified(dataset, kind):
+        return opaque(f"{kind.__qualname__} has its own way to load a sample")
+    pixels, options = None, Options()
+    if name in _FOLDERS:
+        if not _loads_with_pillow(dataset):
+            return opaque(f"the {kind.__name__} has a loader of its own", "leave out loader=")
+        if name.startswith("threadloader."):
+            options = Options(dataset.exif_orientation, dataset.reduced_decode)
+    elif (pixels := _pixels_of(dataset.data, 3 if name in _DIGITS else 4)) is None:
+        return opaque(
+            f"the data of the {kind.__name__} is no longer uint8 images", "convert in its transform"
+        )
+    plan = plan_for(dataset.transform, 1 if name in _DIGITS else 3)
+    if not plan.has_native_stage:
+        steps = "; ".join(map(str, plan.stages)) or "there is none"
+        return opaque(
+            f"no step of the transform is native: {steps}", "use a Compose of known transforms"
+        )
+    if kernel.MISSING:
+        kernel.warn_if_missing()
+        return opaque(kernel.MISSING, "build the kernel")
+    return Leaf(dataset, Kind.FILES if pixels is None else Kind.PIXELS, plan, pixels, options)
+
+
+def path_in(dataset: Any, index: Any) -> str | None:
+    """The file behind a sample of any dataset that is laid out like an ImageFolder."""
+    names = {f"{kind.__module__}.{kind.__qualname__}" for kind in type(dataset).__mro__}
+    return os.fsdecode(dataset.samples[index][0]) if names & _FOLDERS else None
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_cpu and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+
+
+def _loads_with_pillow(dataset: Any) -> bool:
+    if type(dataset).__module__.startswith("threadloader."):
+        return dataset.loader is None
+    folder = sys.modules["torchvision.datasets.folder"]
+    loaders = folder.default_loader, folder.pil_loader
+    return (
+        dataset.loader in loaders
+        and all(_home(loader) == folder.__name__ for loader in loaders)
+        and sys.modules["torchvision"].get_image_backend() == "PIL"
+    )
+
+
+def _pixels_of(data: Any, dimensions: int) -> np.ndarray | None:
+    pixels = data.numpy() if _is_plain(data) and data.dtype == torch.uint8 else data
+    if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
+        return None
+    return pixels if pixels.ndim == dimensions and pixels.shape[3:] in ((), (3,)) else None

@@ -1,0 +1,32 @@
+"""Takes the state of a sampler or dataset that goes on running ahead of the training loop."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+_LOOKED_INTO = 64  # items of a longer list are taken to be data that nobody edits in place
+
+
+def is_stateful(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):  # whose state is its weights
+        return False
+    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+
+
+def snapshot_of(value: Any) -> Any:
+    """This happens for every batch, which rules out a deepcopy."""
+    return _detached(value.state_dict())
+
+
+def _detached(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):
+        return state.clone()
+    if not isinstance(state, dict | list | set | np.ndarray):
+        return state
+    twin = copy.copy(state)
+    if isinstance(twin, dict | list) and len(twin) <= _LOOKED_INTO:
+        for key in twin if isinstance(twin, dict) else range(len(twin)):
+            twin[key] = _detached(twin[key])
+    return twin
