@@ -18,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, declare, run in [
         ("bench", "measure this loader beside torch's", _declare_bench, _bench),
+        ("check", "decode every image in a folder and list the bad ones", _declare_check, _check),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=run)
@@ -56,6 +57,22 @@ def _bench(arguments: argparse.Namespace) -> int:
         print(f"{PROGRAM} bench: error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _declare_check(command: argparse.ArgumentParser) -> None:
+    command.add_argument("folder", metavar="FOLDER", help="searched with all its subfolders")
+    command.add_argument("--workers", type=_count, help="threads (default: one per CPU)")
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from .bench.workload import usable_cpus
+    from .check import check
+
+    try:
+        return 0 if check(arguments.folder, arguments.workers or usable_cpus()) else 1
+    except OSError as error:
+        print(f"{PROGRAM} check: error: {error}", file=sys.stderr)
+        return 2
 
 
 def _count(text: str) -> int:

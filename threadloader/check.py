@@ -1,0 +1,99 @@
+"""Decodes every image under a folder, to find the bad files before a training run does."""
+
+import os
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from .datasets.listing import EXTENSIONS, images_under
+from .datasets.samples import Samples
+from .vision import decoding
+
+_QUEUED_PER_WORKER = 16
+
+
+class Good(NamedTuple):
+    format: str
+    size: tuple[int, int]
+    file_bytes: int
+
+
+@dataclass
+class Summary:
+    bad: int = 0
+    formats: Counter[str] = field(default_factory=Counter)
+    format_bytes: Counter[str] = field(default_factory=Counter)
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+
+    def add(self, file: Good) -> None:
+        self.formats[file.format] += 1
+        self.format_bytes[file.format] += file.file_bytes
+        self.sizes[file.size] += 1
+
+    def lines(self) -> Iterator[str]:
+        good = self.formats.total()
+        if good:
+            yield f"{'format':8}{'files':>11}{'MB':>12}"
+            for name, count in self.formats.most_common():
+                yield f"{name:8}{count:11,}{self.format_bytes[name] / 1e6:12,.1f}"
+            sizes = sorted(self.sizes.elements(), key=lambda size: size[0] * size[1])
+            marks = {"smallest": sizes[0], "median": sizes[good // 2], "largest": sizes[-1]}
+            yield "Sizes: " + ", ".join(f"{mark} {w} x {h}" for mark, (w, h) in marks.items())
+        yield f"{good:,} good, {self.bad:,} bad"
+
+
+def check(folder: str, workers: int) -> bool:
+    """Prints each bad file with its reason, then a summary. Returns whether all files are good."""
+    samples = Samples((prefix, 0, names) for prefix, names in images_under(folder))
+    if not samples:
+        raise FileNotFoundError(f"no file under {folder} ends in {', '.join(EXTENSIONS)}")
+    summary = Summary()
+    results = _inspect_in_order(samples, workers)
+    for path, result in tqdm(results, total=len(samples), unit="file", leave=False):
+        if isinstance(result, Good):
+            summary.add(result)
+        else:
+            summary.bad += 1
+            tqdm.write(_printable(f"{path}: {result}"))
+    print("\n" * bool(summary.bad) + "\n".join(summary.lines()))
+    return not summary.bad
+
+
+def _inspect_in_order(
+    samples: Sequence[tuple[str, int]], workers: int
+) -> Iterator[tuple[str, Good | str]]:
+    pool = ThreadPoolExecutor(workers)
+    window: deque[tuple[str, Future[Good | str]]] = deque()
+    try:
+        for path, _ in samples:
+            window.append((path, pool.submit(_inspect, path)))
+            if len(window) > workers * _QUEUED_PER_WORKER:
+                oldest, future = window.popleft()
+                yield oldest, future.result()
+        for path, future in window:
+            yield path, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _inspect(path: str) -> Good | str:
+    """What the file is, or why it is bad."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        return "it is not a regular file"  # reading a pipe could wait for ever
+    try:
+        data = decoding.read(path, path)
+        size = decoding.decode(data, path).size
+        return Good(decoding.identify(data, path), size, len(data))
+    except Exception as error:
+        return str(error).rpartition(f"cannot load {path}: ")[2]
+
+
+def _printable(line: str) -> str:
+    """A file's name may hold bytes that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
