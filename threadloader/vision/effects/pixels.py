@@ -19,8 +19,6 @@ _LEVELS = np.arange(256, dtype=np.uint8)
 _GAPS = np.arange(1.0, 256)
 _ROUNDING_ERROR = 1.5e-4  # more than float32 loses in a blend by a factor of up to 2
 _TENSOR_LUMA = np.array([[*tensors.LUMA_WEIGHTS, 0]], np.float32)
-# (red - blue + 255) * 511 + (green - blue + 255)
-_HUE_PLACE = np.array([[511, 1, -512, 255 * 512]], np.float32)
 _SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 _SIGMAS_THAT_SHOW = 5.5  # a tap further out moves a pixel by less than 0.0001 levels
 _BAND_PIXELS = 1 << 16  # OpenCV keeps work of this size on the calling thread
@@ -128,7 +126,7 @@ def _smooth(pixels: np.ndarray) -> np.ndarray:
 
 @cache
 def _pillow_hsv_tables() -> tuple[np.ndarray, np.ndarray]:
-    """Pillow's hue by _HUE_PLACE, and its saturation by the most and the least channel.
+    """Pillow's hue by red and green less blue, and its saturation by the outer two channels.
 
     OpenCV rounds both where Pillow truncates, and one step of hue is up to 6 levels.
     """
@@ -136,7 +134,7 @@ def _pillow_hsv_tables() -> tuple[np.ndarray, np.ndarray]:
     def converted(*planes: np.ndarray) -> np.ndarray:
         return np.asarray(Image.fromarray(np.dstack(planes).astype(np.uint8)).convert("HSV"))
 
-    red, green = np.mgrid[-255:256, -255:256]  # less blue, since hue depends only on differences
+    red, green = np.mgrid[-255:256, -255:256]  # hue depends only on these differences
     blue = -np.minimum(np.minimum(red, green), 0)
     one, other = np.mgrid[:256, :256]
     hues, saturations = converted(red + blue, green + blue, blue), converted(one, other, other)
@@ -145,9 +143,10 @@ def _pillow_hsv_tables() -> tuple[np.ndarray, np.ndarray]:
 
 def _turn_hue(pixels: np.ndarray, steps: int) -> np.ndarray:
     hues, saturations = _pillow_hsv_tables()
-    hue = hues.take(cv2.transform(pixels.astype(np.float32), _HUE_PLACE).astype(np.intp))
-    hue += np.uint8(steps)
     red, green, blue = cv2.split(pixels)
+    red_gap, green_gap = (cv2.subtract(plane, blue, dtype=cv2.CV_16S) for plane in (red, green))
+    hue = hues.take(cv2.addWeighted(red_gap, 511, green_gap, 1, 255 * 512, dtype=cv2.CV_32S))
+    hue += np.uint8(steps)
     most, least = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
     saturation = saturations.take(cv2.merge([most, least]).view(np.uint16)[..., 0])
     return cv2.cvtColor(cv2.merge([hue, saturation, most]), cv2.COLOR_HSV2RGB_FULL)

@@ -232,10 +232,9 @@ class RandomErasing(Augmentation):
         if not draws.chance(self.p):
             return []
         width, height = size
-        log_ratios = torch.tensor(self.ratio, device="cpu").log().tolist()
         for _ in range(_ERASE_ATTEMPTS):
             area = width * height * draws.uniform(*self.scale)
-            ratio = draws.log_uniform(*log_ratios)
+            ratio = draws.log_uniform(*self.ratio)
             rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if rows < height and columns < width:
                 values = self._draw_values(channels, rows, columns)

@@ -1,5 +1,7 @@
 """The calls to torch's generator that torchvision makes. Each takes as much from it as theirs."""
 
+from functools import lru_cache
+
 import torch
 
 
@@ -7,9 +9,14 @@ def uniform(low: float, high: float) -> float:
     return torch.empty(1, device="cpu").uniform_(low, high).item()
 
 
-def log_uniform(log_low: float, log_high: float) -> float:
-    """With the exponential in float32, as the result decides roundings."""
-    return torch.empty(1, device="cpu").uniform_(log_low, log_high).exp().item()
+def log_uniform(low: float, high: float) -> float:
+    """With the logarithms and the exponential in float32, as the result decides roundings."""
+    return torch.empty(1, device="cpu").uniform_(*_logarithms(low, high)).exp().item()
+
+
+@lru_cache(maxsize=64)
+def _logarithms(low: float, high: float) -> list[float]:
+    return torch.tensor([low, high], device="cpu").log().tolist()
 
 
 def up_to(most: int) -> int:

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-import torch
-
 from ..operations import (
     BORDERS,
     Crop,
@@ -271,10 +269,9 @@ class RandomResizedCrop(_Sized):
         self.antialias = antialias
 
     def _draw_crop(self, width: int, height: int) -> Crop:
-        log_ratios = torch.tensor(self.ratio, device="cpu").log().tolist()
         for _ in range(_AREA_ATTEMPTS):
             area = width * height * draws.uniform(*self.scale)
-            ratio = draws.log_uniform(*log_ratios)
+            ratio = draws.log_uniform(*self.ratio)
             part_x, part_y = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < part_x <= width and 0 < part_y <= height:
                 top = draws.up_to(height - part_y)
