@@ -1,8 +1,10 @@
 """A drop-in replacement for torch's DataLoader that uses threads and never worker processes."""
 
 from . import datasets, transforms
+from .integrations.conversion import convert
+from .integrations.installation import install
 from .loader import DataLoader
 from .vision.fused import fuse
 
-__all__ = ["DataLoader", "datasets", "fuse", "transforms"]
+__all__ = ["DataLoader", "convert", "datasets", "fuse", "install", "transforms"]
 __version__ = "0.1.0"

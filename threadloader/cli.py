@@ -19,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary, declare, run in [
         ("bench", "measure this loader beside torch's", _declare_bench, _bench),
         ("check", "decode every image in a folder and list the bad ones", _declare_check, _check),
+        ("run", "run a script with every torch DataLoader on threads", _declare_run, _run),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=run)
@@ -73,6 +74,25 @@ def _check(arguments: argparse.Namespace) -> int:
     except OSError as error:
         print(f"{PROGRAM} check: error: {error}", file=sys.stderr)
         return 2
+
+
+def _declare_run(command: argparse.ArgumentParser) -> None:
+    command.usage = f"{PROGRAM} run [-h] SCRIPT [ARGS ...]"
+    # One argument for both, or argparse would take a `--` from the script's.
+    command.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file and its arguments"
+    )
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from .integrations.script import run_script
+
+    path, *rest = arguments.script or [""]
+    if not Path(path).is_file():
+        print(f"{PROGRAM} run: error: SCRIPT must be a Python file, not {path!r}", file=sys.stderr)
+        return 2
+    run_script(path, rest)
+    return 0
 
 
 def _count(text: str) -> int:

@@ -1,6 +1,7 @@
 """The DataLoader: arguments in, an epoch out."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, Literal, TypeVar
@@ -39,6 +40,11 @@ class DataLoader(data.DataLoader[T_co]):
         isolation: "auto" gives each worker a copy of the dataset that shares its bulk data, "deep"
             a `copy.deepcopy`, and "none" the dataset itself, with nothing patched.
     """
+
+    # For a loader that Accelerate has rebuilt: the ranks that seed the order and the samples'
+    # draws in place of this process's own, and the batches that each epoch leaves out.
+    _seed_ranks: tuple[int, int] | None = None
+    _batches_to_skip = 0
 
     def __init__(
         self,
@@ -108,13 +114,23 @@ class DataLoader(data.DataLoader[T_co]):
         self._history = History()
         if native:
             choose(self)
+        if isolation != "none":
+            stay_on_threads_in_accelerate()
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this just before it rebuilds the loader."""
+        stay_on_threads_in_accelerate()
+        return False
 
     def __iter__(self) -> ThreadIterator:
-        if self._iterator is not None and not self._iterator.is_reusable:  # type: ignore[attr-defined]
+        # getattr, since a subclass's _get_iterator may wrap ours, as torch_geometric's do.
+        if not getattr(self._iterator, "is_reusable", True):
             self._iterator = None
         iterator: Any = super().__iter__()
         # A state that was saved after an epoch's last batch goes on with the next epoch.
-        return super().__iter__() if iterator.resumed_at_end else iterator  # type: ignore[return-value]
+        at_end = getattr(iterator, "resumed_at_end", False)
+        return super().__iter__() if at_end else iterator  # type: ignore[return-value]
 
     def _get_iterator(self) -> ThreadIterator:
         self.check_worker_number_rationality()
@@ -145,6 +161,13 @@ class DataLoader(data.DataLoader[T_co]):
         """Ends the threads and frees the buffers. A later iter() starts new ones."""
         self._history.close()
         self._iterator = None
+
+
+def stay_on_threads_in_accelerate() -> None:
+    if "accelerate.data_loader" in sys.modules:
+        from .integrations.accelerate_patches import patch_accelerate  # which imports this module
+
+        patch_accelerate()
 
 
 def _require_one_of(name: str, value: Any, choices: tuple[Any, ...], also: str = "") -> None:

@@ -73,9 +73,10 @@ class ThreadIterator(_BaseDataLoaderIter):
         rank, world_size = rank_and_world_size()
         position = self._position_for(rank, saved, first)
         order = self._order = self._draw_order(loader, position, first, saved)
+        _, draw_rank = loader._seed_ranks or (rank, rank)
         epoch = Epoch(
             key=derive_seed(
-                position.base_seed, 0 if loader.seed is not None else position.reuses, rank
+                position.base_seed, 0 if loader.seed is not None else position.reuses, draw_rank
             ),
             seeded=loader.seed is not None,
             skips=loader.on_error == "skip",
@@ -120,9 +121,10 @@ class ThreadIterator(_BaseDataLoaderIter):
         self, loader: Any, position: Position, first: bool, saved: Position | None
     ) -> Order:
         seeded, streams = loader.seed is not None, None
+        order_rank, draw_rank = loader._seed_ranks or (position.rank, position.rank)
         if seeded:
             patch_random_functions()
-            order_seed = derive_seed(loader.seed, position.epoch, position.rank, "order")
+            order_seed = derive_seed(loader.seed, position.epoch, order_rank, "order")
             streams = Streams(order_seed)
         order = Order(loader._index_sampler, loader.generator, position, streams)
         # With workers, torch calls iter(sampler) twice in an iterator's first epoch.
@@ -149,11 +151,12 @@ class ThreadIterator(_BaseDataLoaderIter):
                     loader.dataset, IterableDataset
                 )
                 order.start(self._sampler_iter, keeps_all_random=inline_stream)
+                order.pass_over(loader._batches_to_skip)
                 position.base_seed_drawn_late = seeded or not loader.num_workers
                 position.pipe_seed = pipe_seed if twice else self._shared_seed
         position.base_seed = int(self._base_seed)
         if seeded:
-            position.base_seed = derive_seed(loader.seed, position.epoch, position.rank)
+            position.base_seed = derive_seed(loader.seed, position.epoch, draw_rank)
         return order
 
     def __next__(self) -> Any:

@@ -82,8 +82,10 @@ class Order:
             self._start_states = None
 
     def resume(self, saved: Position) -> None:
-        """Draws the saved epoch's order again, and passes over what was delivered. This changes
-        the program's random streams, which the caller puts back."""
+        """Draws the saved epoch's order again, and passes over what was delivered.
+
+        This changes the program's random streams, which the caller puts back.
+        """
         position, same_rank = self.position, self.position.rank == saved.rank
         if len(saved.generators) != len(self._generators):
             raise ValueError("cannot resume: the saved loader had another generator= or sampler")
@@ -136,6 +138,10 @@ class Order:
     def next(self) -> tuple[int, Any] | None:
         """The number and the indices of the next batch that is yet to be delivered."""
         return self._take() if self.has_more() else None
+
+    def pass_over(self, count: int) -> None:
+        for number, _ in islice(iter(self.next, None), count):
+            self.mark_delivered(number)
 
     def mark_delivered(self, number: int) -> None:
         self.position.also_delivered.append(number)

@@ -14,6 +14,7 @@ from .current import current
 from .patching import StandIn, divert, once, replace_everywhere
 from .random_patches import HIDDEN_GENERATOR, ThreadRandomState
 from .torch_patches import on_workers
+from .transformers_patches import patch_masking_collator
 
 
 def patch_libraries() -> None:
@@ -115,6 +116,7 @@ def _patch_lmdb() -> None:
 _PATCHES: dict[str, Callable[[], None]] = {
     "cv2": _patch_opencv,
     "scipy.stats": _patch_scipy,
+    "transformers.data.data_collator": patch_masking_collator,
     "sklearn.utils.validation": once(
         partial(_divert_check_random_state, "sklearn.utils.validation")
     ),

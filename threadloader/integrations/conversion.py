@@ -1,0 +1,143 @@
+"""convert(): a copy of a loader that other code built, on threads."""
+
+from functools import cache
+from typing import Any, TypeVar, overload
+
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..epochs.history import History
+from ..isolation.kinds import copyable_base, instance_dict, is_instance, slots_of
+from ..loader import DataLoader, stay_on_threads_in_accelerate
+from .guest import OPTIONS, iterator_on_threads
+
+T = TypeVar("T")
+
+_WRAPPER_DEPTH = 4  # attributes and list items between a wrapper and its loader
+_MOST_ITEMS = 64  # a longer list is data, and not a pipeline's stages
+
+
+@overload
+def convert(loader: data.DataLoader[T]) -> DataLoader[T]: ...
+@overload
+def convert(loader: T) -> T: ...
+def convert(loader: Any) -> Any:
+    """A loader on threads, with the dataset, sampler and settings of `loader`, which is unchanged.
+
+    A subclass keeps its own methods. A wrapper, such as timm's PrefetchLoader or webdataset's
+    WebLoader, comes back as a copy around converted loaders.
+    """
+    converted = _convert_within(loader, _WRAPPER_DEPTH, {})
+    if converted is None:
+        raise TypeError(
+            "loader must be a torch DataLoader or an object that holds one, "
+            f"got {type(loader).__qualname__}"
+        )
+    stay_on_threads_in_accelerate()
+    return converted
+
+
+def _convert_within(value: Any, depth: int, done: dict[int, Any]) -> Any:
+    """None if there is no loader in `value`."""
+    if id(value) not in done:
+        done[id(value)] = None  # what a cycle finds
+        # By type(), since Accelerate's wrappers claim the class of the loader inside them.
+        if issubclass(type(value), data.DataLoader):
+            done[id(value)] = _convert_loader(value)
+        elif depth:
+            done[id(value)] = _convert_wrapper(value, depth - 1, done)
+    return done[id(value)]
+
+
+def _convert_wrapper(wrapper: Any, depth: int, done: dict[int, Any]) -> Any:
+    kind = type(wrapper)
+    if kind in (list, tuple, dict):
+        if len(wrapper) > _MOST_ITEMS:
+            return None
+        parts = dict(wrapper if kind is dict else enumerate(wrapper))
+    elif hasattr(kind, "__iter__") and copyable_base(kind) is object and not slots_of(kind):
+        parts = dict(instance_dict(wrapper))
+    else:
+        return None
+    found = {key: _convert_within(part, depth, done) for key, part in parts.items()}
+    found = {key: part for key, part in found.items() if part is not None}
+    if not found:
+        return None
+    parts |= found
+    if kind in (list, tuple, dict):
+        return parts if kind is dict else kind(parts.values())
+    twin = object.__new__(kind)  # copy.copy() fails on Accelerate's wrappers
+    vars(twin).update(parts)
+    if is_instance(twin, "accelerate.data_loader", "DataLoaderAdapter"):
+        twin._update_state_dict()  # it answers state_dict() from a copy
+    return twin
+
+
+def _convert_loader(loader: Any) -> Any:
+    if isinstance(loader, DataLoader | _Guest):
+        return loader
+    if is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader") and (
+        type(loader).__module__.startswith("torchdata.")
+    ):
+        return rebuilt_as(DataLoader, loader)  # ours has the two methods that it adds
+    kind = type(loader)
+    _require_torchs_iterator(kind)
+    if kind is data.DataLoader:
+        home: Any = DataLoader
+    else:
+        has_our_names = any(hasattr(loader, name) for name in (*OPTIONS, "_history"))
+        home = _threaded_subclass(kind, _Guest if has_our_names else DataLoader)
+    twin = rebuilt_as(home, loader)
+    for name, value in list(vars(twin).items()):
+        if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
+            vars(twin)[name] = data.DataLoader.__iter__(twin)
+    return twin
+
+
+def _require_torchs_iterator(kind: type) -> None:
+    for each in kind.__mro__[: kind.__mro__.index(data.DataLoader)]:
+        code = getattr(vars(each).get("_get_iterator"), "__code__", None)
+        if code and not {"super", "_get_iterator"} <= set(code.co_names):
+            raise TypeError(
+                f"loader cannot be converted: {each.__qualname__}._get_iterator does not go "
+                "through super(), so it starts workers of its own"
+            )
+
+
+def rebuilt_as(kind: Any, loader: Any) -> Any:
+    """No constructor runs: a subclass's takes other arguments, and may have changed the sampler."""
+    twin = object.__new__(kind)
+    vars(twin).update(_our_attributes(kind) | vars(loader), _iterator=None)
+    return twin
+
+
+def _our_attributes(kind: type) -> dict[str, Any]:
+    return {**OPTIONS, "_history": History()} if issubclass(kind, DataLoader) else {}
+
+
+class _Guest(data.DataLoader[Any]):
+    """For a subclass that already uses the name of one of our options."""
+
+    _get_iterator = iterator_on_threads
+
+
+@cache
+def _threaded_subclass(kind: Any, base: Any) -> Any:
+    """`base` comes between the subclass and torch's class, where its super() calls arrive."""
+
+    class Threaded(kind, base):
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            # Lightning calls the constructor again, which may call torch's directly.
+            loader = object.__new__(cls)
+            vars(loader).update(_our_attributes(cls))
+            return loader
+
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _blank, (kind, base), self.__getstate__()
+
+    Threaded.__name__, Threaded.__qualname__ = kind.__name__, kind.__qualname__
+    return Threaded
+
+
+def _blank(kind: type, base: type) -> Any:
+    return object.__new__(_threaded_subclass(kind, base))
