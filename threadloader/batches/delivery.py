@@ -1,14 +1,20 @@
 """Brings finished batches into the form and onto the device that the user asked for."""
 
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from .cuda import CudaTransfer
 from .host import HostMemory
+from .pinned import PinnedMemory
 from .staging import ImageBuffer, Staging
-from .structure import map_leaves
+from .structure import map_leaves, moves_itself
+from .tensors import dressed_as, lay_out, move
+
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def check_device(device: Any) -> torch.device | None:
@@ -17,10 +23,24 @@ def check_device(device: Any) -> torch.device | None:
         return None
     try:
         found = torch.device(device)
-        torch.empty(0, device=found)
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise RuntimeError(f"device={device!r} is not available: {error}") from None
+        _require(found)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise RuntimeError(f"device={device!r} is not available: {reason}") from None
     return found
+
+
+def _require(device: torch.device) -> None:
+    if device.type not in ("cuda", "mps"):
+        torch.empty(0, device=device)
+        return
+    # Counting creates no context. The program may be yet to choose its GPU, or to fork.
+    count = (torch.cuda if device.type == "cuda" else torch.mps).device_count()
+    if (device.index or 0) >= count:
+        raise RuntimeError(
+            f"torch {torch.__version__} finds {count} {device.type.upper()} device(s) here. "
+            "Pass one that exists, or device=None to keep batches on the CPU."
+        )
 
 
 class Delivery:
@@ -30,50 +50,72 @@ class Delivery:
         self, device: torch.device | None, pin: bool, memory_format: torch.memory_format | None
     ) -> None:
         self._device = device
-        self._pin = pin
         self._memory_format = memory_format
-        self.host = HostMemory()
+        self._host = HostMemory()
+        self._pinned: PinnedMemory | None = None
+        self._cuda: CudaTransfer | None = None
+        self._narrows = device is not None and device.type == "mps"
+        self._has_narrowed = False
+        if device is not None and device.type == "cuda":
+            self._pinned = PinnedMemory(device)
+            self._cuda = CudaTransfer(device, self._pinned, memory_format)
+        elif pin and (device is None or device.type == "cpu"):
+            self._pinned = PinnedMemory(None)
 
     @property
     def sends_ahead(self) -> bool:
         """Whether it pays to call `send` one batch early."""
-        return False
+        return self._cuda is not None
 
     def reserve_images(
         self, shape: tuple[int, ...], dtype: torch.dtype, values: torch.Tensor | None
     ) -> ImageBuffer:
         """`values`, of shape (C, 256), gives the value of each level, if all images share it."""
         channels_last = self._memory_format is torch.channels_last
-        return ImageBuffer(self._allocate, shape, dtype, channels_last)
+        if self._pinned is None:
+            return ImageBuffer(self._host.take, shape, dtype, channels_last)
+        if self._cuda is None or dtype.itemsize == 1:
+            values = None
+        images = ImageBuffer(self._pinned.take, shape, dtype, channels_last, values)
+        images.array()  # now, so that no worker pins memory
+        return images
 
     def scratch_images(self, shape: tuple[int, ...], dtype: torch.dtype) -> ImageBuffer:
         """Plain host memory, for images that a collate_fn is yet to work on."""
-        return ImageBuffer(self._allocate, shape, dtype, channels_last=False)
+        return ImageBuffer(self._host.take, shape, dtype, channels_last=False)
 
     def reserve(self) -> Staging:
-        return Staging(self._allocate)
+        if self._pinned is None:
+            return Staging(self._host.take, self._memory_format)
+        # A GPU changes the layout faster than a worker.
+        return self._pinned.reserve(self._host.take, None if self._cuda else self._memory_format)
 
     def send(self, batch: Any) -> Callable[[], Any]:
         """Starts the batch on its way. The result is called when the user is to get it."""
+        if self._cuda is not None:
+            return self._cuda.send(batch)
+        if self._narrows:
+            batch = map_leaves(batch, self._narrow)
         if self._memory_format is not None:
-            batch = map_leaves(batch, self._lay_out)
-        if self._pin:
-            batch = pin_memory(batch)
+            batch = map_leaves(batch, partial(lay_out, memory_format=self._memory_format))
         if self._device is not None:
-            batch = map_leaves(batch, self._move, lambda node: hasattr(node, "to"))
+            # Blocking: MPS may read the source of any other copy after it has been freed.
+            batch = map_leaves(batch, partial(move, device=self._device), moves_itself)
+        if self._pinned is not None:
+            batch = self._pinned.pin(batch)
         return lambda: batch
 
     def close(self) -> None:
-        self.host.clear()
+        self._host.clear()
 
-    def _allocate(self, size: int) -> torch.Tensor:
-        return torch.from_numpy(self.host.take(size))
-
-    def _lay_out(self, leaf: Any) -> Any:
-        dimensions = 5 if self._memory_format is torch.channels_last_3d else 4
-        if isinstance(leaf, torch.Tensor) and leaf.ndim == dimensions:
-            return leaf.contiguous(memory_format=self._memory_format)
-        return leaf
-
-    def _move(self, leaf: Any) -> Any:
-        return leaf.to(self._device) if hasattr(leaf, "to") else leaf
+    def _narrow(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or leaf.dtype not in _NARROWER:
+            return leaf
+        if not self._has_narrowed:
+            self._has_narrowed = True
+            warnings.warn(
+                "MPS has no float64, so this loader delivers float32 in its place. Python floats "
+                "collate to float64; return float32 from the dataset to avoid this notice.",
+                stacklevel=1,
+            )
+        return dressed_as(leaf, leaf.to(_NARROWER[leaf.dtype]))

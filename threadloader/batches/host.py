@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 
 import numpy as np
+import torch
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 256 << 10  # malloc recycles these by itself
@@ -16,15 +17,15 @@ class HostMemory:
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BLOCKS)
 
-    def take(self, size: int) -> np.ndarray:
+    def take(self, size: int) -> torch.Tensor:
         """`size` bytes, which come back when every array and tensor that shares them is gone."""
         if size < _SMALL_BYTES:
-            return np.empty(size, np.uint8)
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
         block = self._find(size)
         # Views and tensors keep this very array alive. A slice of the block they would bypass.
         lease = np.frombuffer(block.data[:size], np.uint8)
         weakref.finalize(lease, self._spare.append, block).atexit = False
-        return lease
+        return torch.from_numpy(lease)
 
     def clear(self) -> None:
         self._spare.clear()
