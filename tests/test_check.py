@@ -73,4 +73,5 @@ def test_real_odd_files(shared_data, check):
     status, report, _ = check(shared_data("images/derived"))
     bad = {os.path.basename(line.split(": ")[0]) for line in report.splitlines() if "/" in line}
     assert status == 1
-    assert bad - {"cat.avif"} == {"cat_half_downloaded.jpg", "cat_no_eoi.jpg"}  # Pillow may lack it
+    optional = {name for name in bad if "webp" in name or "avif" in name}  # Pillow may lack these
+    assert bad - optional == {"cat_half_downloaded.jpg", "cat_no_eoi.jpg"}
