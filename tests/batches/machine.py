@@ -51,6 +51,7 @@ class Block:
     size: int
     home: Stream | None  # None for pinned memory
     memory: np.ndarray | None = None
+    address: int = 0
     recorded: set = field(default_factory=set)  # the streams that the allocator was told of
     free_after: Counter = field(default_factory=Counter)
     reads: Counter = field(default_factory=Counter)
@@ -138,6 +139,7 @@ class Machine:
         block = self._take(size, None)
         if block.memory is None:
             block.memory = np.empty(block.size, np.uint8)
+            block.address = block.memory.ctypes.data
         block.memory[:] = 0xA5  # what its next user may do at once
         tensor = torch.from_numpy(block.memory[:size])
         self._lease(tensor, block)
@@ -153,8 +155,9 @@ class Machine:
         return block if block and block.home else None
 
     def pinned_block(self, tensor):
+        address = tensor.data_ptr()
         for block in self.blocks:
-            if not block.home and 0 <= tensor.data_ptr() - block.memory.ctypes.data < block.size:
+            if not block.home and 0 <= address - block.address < block.size:
                 return block
         return None
 
@@ -178,7 +181,7 @@ class Machine:
         if not (non_blocking and block):  # the driver may wait before it stages other memory
             stream.synchronize()
             return
-        start = source.data_ptr() - block.memory.ctypes.data
+        start = source.data_ptr() - block.address
         if start == 0 or self.leases.get(source.untyped_storage()) is block:
             block.recorded.add(stream)
         memory = block.memory[start : start + source.nbytes]

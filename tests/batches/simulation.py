@@ -9,11 +9,16 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from .machine import Machine
 
 _READ_BY_HOST = {"item", "tolist", "equal", "__bool__", "__int__", "__float__"}
+
+
+def _tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 class _Intercept(TorchFunctionMode):
@@ -83,7 +88,7 @@ class _Intercept(TorchFunctionMode):
 
     def _operate(self, func, args, kwargs):
         machine, name, index = self.machine, func.__name__, None
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tensors = _tensors_in([*args, *kwargs.values()])
         blocks = [block for each in tensors if (block := machine.device_block(each))]
         if blocks:
             index = blocks[0].home.index
@@ -95,7 +100,7 @@ class _Intercept(TorchFunctionMode):
         if index is None:
             return result
         stream = machine.current_stream(index)
-        outputs = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        outputs = _tensors_in(result)
         fresh = [each for each in outputs if not machine.device_block(each)]
         for each in fresh:
             machine.allocate(each, stream)

@@ -11,6 +11,7 @@ from torch.utils.data import ConcatDataset, TensorDataset
 
 from threadloader import DataLoader, datasets
 from threadloader import transforms as T
+from threadloader.batches.tensors import move
 from threadloader.engine.window import Window
 
 from ..loaders import Samples
@@ -34,6 +35,19 @@ from .workloads import (
 def test_no_batch_is_overwritten_under_a_slow_kernel(cuda, folder, workload, options):
     seen = train(make_loader(workload, folder, device="cuda", **options))
     assert_same_batches(seen, on_host(make_loader(workload, folder, **options)))
+
+
+@pytest.mark.parametrize("workload", ["images", "python"])
+def test_no_batch_is_read_or_refilled_during_a_slow_copy(cuda, folder, workload, monkeypatch):
+    def move_slowly(leaf, device, non_blocking):
+        if leaf.is_cpu:
+            torch.cuda._sleep(SLOW_KERNEL_CYCLES)
+        return move(leaf, device, non_blocking)
+
+    monkeypatch.setattr("threadloader.batches.cuda.move", move_slowly)
+    loader = make_loader(workload, folder, device="cuda")
+    seen = [[part.clone() for part in batch] for _ in range(2) for batch in loader]
+    assert_same_batches(seen, on_host(make_loader(workload, folder)))
 
 
 @pytest.mark.parametrize("workload", ["images", "python"])
@@ -154,7 +168,7 @@ def contexts_after_loading_to_the_second_gpu():
 def test_no_context_appears_on_another_gpu(cuda):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    if cuda:
+    if cuda is not None:  # simulated
         assert contexts_after_loading_to_the_second_gpu() == [1]
         return
     # Other tests have left contexts in this process.

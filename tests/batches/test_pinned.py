@@ -49,14 +49,19 @@ def test_every_kind_of_batch_keeps_its_type(cuda):
     assert all(place.is_pinned() for place in check_menagerie(batch, values))
 
 
-def test_an_object_with_only_pin_memory_is_asked(cuda):
+def test_a_pin_memory_of_the_users_own_is_called(cuda):
     class Custom:
         def pin_memory(self):
             return "its own result"
 
-    assert [*DataLoader([0], collate_fn=lambda _: [Custom()], pin_memory=True)] == [
-        ["its own result"]
-    ]
+    class Doubling(torch.Tensor):
+        def pin_memory(self):
+            return self * 2
+
+    parts = [Custom(), torch.ones(1).as_subclass(Doubling), torch.ones(1, requires_grad=True)]
+    ((custom, doubled, tracked),) = DataLoader([0], collate_fn=lambda _: parts, pin_memory=True)
+    assert (custom, doubled.item()) == ("its own result", 2)
+    assert tracked.is_pinned() and tracked.requires_grad
 
 
 @pytest.mark.parametrize(

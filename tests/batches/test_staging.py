@@ -46,13 +46,11 @@ def test_empty_gives_an_ordinary_tensor(staging, shape):
 def test_keep_parts_every_kind_of_batch_from_the_dataset(staging):
     values = torch.rand(2, 4)
     expected, original = values.clone(), menagerie(values)
-    graph = original.pop("graph")
+    original["graph"].nodes = expected  # it cannot see into such an object
     kept = staging.keep(original)
     for place in (values, original["tagged"], original["packed"].data):
         place.zero_()
-    graph.nodes = expected
-    encoding = kept.pop("encoding")
-    check_menagerie(kept | {"graph": graph, "encoding": encoding}, expected)
+    check_menagerie(kept, expected)
 
 
 def test_keep_shields_the_dataset_from_a_method_that_works_in_place(staging):
@@ -79,7 +77,7 @@ def test_keep_does_not_copy_what_was_collated_in_place(staging):
     assert staging.keep(collated) is collated
 
 
-def test_keep_does_not_take_new_memory_for_a_freed_storage():
+def test_keep_does_not_mistake_new_memory_for_a_dropped_storage():
     staging = Staging(lambda size: torch.empty(size, dtype=torch.uint8))
     addresses = {staging.storage(64).data_ptr() for _ in range(50)}
     scratch = [torch.empty(16) for _ in range(50)]

@@ -61,8 +61,10 @@ class PinnedMemory:
             return leaf if pinned is None else pinned
         if not leaf.is_cpu:
             return leaf
-        if not is_host_data(leaf) or type(leaf).pin_memory is not torch.Tensor.pin_memory:
+        if type(leaf).pin_memory is not torch.Tensor.pin_memory:
             return dressed_as(leaf, leaf.pin_memory())
+        if not is_host_data(leaf):  # not all of these can be pinned, and a GPU does not need it
+            return dressed_as(leaf, leaf.pin_memory()) if self._device is None else leaf
         if leaf.untyped_storage() in self._storages:
             return leaf
         # Even if the dataset pinned it: it may write there again before the copy has finished.
