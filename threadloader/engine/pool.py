@@ -178,6 +178,7 @@ class Pool:
             task.job.record(*seconds)
             if not task.job.unfinished and self._awaited and self._awaited():
                 self._progress.notify()
+            del task  # were this the batch's last holder, freeing it here could call the device
             if self._pace is not Pace.ALL:
                 self._wake()
         return True

@@ -1,6 +1,6 @@
 """Where the time goes, and what to do about it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ class Tally:
     waited: float = 0.0
     worker_busy: float = 0.0
     worker_cpu: float = 0.0
-    stages: Counter[str] = field(default_factory=Counter)
+    stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
 
     def summarise(self, workers: int, pace: Pace) -> Stats:
@@ -101,7 +101,7 @@ class Tally:
     def _bound_by(self, workers: int, pace: Pace) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:
             return None
-        if self.stages["transfer"] > self.waited / 2:
+        if self.stages.get("transfer", 0) > self.waited / 2:
             return "transfer"
         if "read" in self.stages:
             return "storage" if self.stages["read"] > self.worker_busy / 2 else "decoding"

@@ -143,7 +143,8 @@ class Feed:
         while self._unmarked:
             self._order.mark_delivered(self._unmarked.pop())
         if loaded.stream_state is not None:
-            position.streams[request.worker] = loaded.stream_state
+            start = position.streams[request.worker].get("first_random", {})
+            position.streams[request.worker] = {"first_random": start, **loaded.stream_state}
             position.next_worker = (request.worker + 1) % len(position.streams)
         if loaded.stream_ended:
             self._window.retire(request.worker)

@@ -27,7 +27,7 @@ class History:
 
     @property
     def position(self) -> Position | None:
-        return self.saved or (self._order and self._order.saved())
+        return self.saved or (self._order.saved() if self._order else None)
 
     def restore(self, epochs_begun: int, position: Position | None) -> None:
         self.epochs_begun, self.saved, self._order = epochs_begun, position, None

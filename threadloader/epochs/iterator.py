@@ -1,6 +1,7 @@
 """The iterator. It starts an epoch with exactly the draws that torch's own would make."""
 
 import sys
+import traceback
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams, derive_seed
 from ..routes.base import Epoch
 from ..routes.choice import choose
+from ..routes.stream import state_between_epochs
 from .crew import Crew
 from .feed import END, Feed
 from .meter import Meter
@@ -24,13 +26,6 @@ from .skipping import Skipper
 
 if TYPE_CHECKING:
     from .history import History
-
-
-class _Raise:
-    """Carries an error up to __next__ without a traceback through the iterator's frames."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
 
 
 class ThreadIterator(_BaseDataLoaderIter):
@@ -84,7 +79,6 @@ class ThreadIterator(_BaseDataLoaderIter):
             drop_last=self._drop_last,
             threaded=loader.num_workers > 0,
             delivery=history.delivery_for(loader, self._pin_memory),
-            reuses_workers=position.reuses > 0,
             pipe_seed=position.pipe_seed,
             rank=self._rank,
             world_size=self._world_size,
@@ -97,7 +91,9 @@ class ThreadIterator(_BaseDataLoaderIter):
             self._finalizer = weakref.finalize(self, self._crew.pool.close)
             self._finalizer.atexit = False  # engine/shutdown.py is more thorough
         if isinstance(loader.dataset, IterableDataset) and not saved:
-            position.streams = [{} for _ in self._crew.workers]
+            position.streams = [
+                state_between_epochs(each) if position.reuses else {} for each in self._crew.workers
+            ]
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         self._pacer = history.pacer_for(loader, epoch.threaded and route.may_hold_gil and has_gil)
         self._crew.pool.set_pace(history.pace)
@@ -160,32 +156,36 @@ class ThreadIterator(_BaseDataLoaderIter):
         return order
 
     def __next__(self) -> Any:
-        batch = super().__next__()
-        if type(batch) is not _Raise:
-            return batch
-        # A `for` loop that the error ends must be able to drop the iterator, and so its threads.
-        del self
         try:
-            raise batch.error
-        finally:
-            del batch
+            return super().__next__()
+        except BaseException as error:
+            # A `for` loop that the error ends must drop the iterator, and so end its threads,
+            # even while someone keeps the traceback.
+            del self
+            for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:3]:
+                frame.clear()  # those of torch's __next__ and of _next_data
+            raise
 
     def _next_data(self) -> Any:
         if self._closed:
             raise RuntimeError("the loader was closed during this epoch")
-        if self._feed is None:
+        if self._feed is None or self._crew is None:
             raise StopIteration
-        batch = _pull(self._feed, self._meter)
-        assert self._crew is not None
+        self._meter.enter()
+        try:
+            batch = self._feed.next()
+        except BaseException:
+            if not self._persistent_workers:
+                self._crew.pool.rest()
+            raise
+        finally:
+            self._meter.leave()
         if batch is END:
             self._feed = None
             if not self._persistent_workers:
                 self._stop_workers()
             raise StopIteration
-        if type(batch) is _Raise:
-            if not self._persistent_workers:
-                self._crew.pool.rest()
-        elif self._pacer and not self._order.exhausted:
+        if self._pacer and not self._order.exhausted:
             self._crew.pool.set_pace(self._meter.consult(self._pacer))
         return batch
 
@@ -197,13 +197,3 @@ class ThreadIterator(_BaseDataLoaderIter):
     def _stop_workers(self) -> None:
         if self._crew is not None:
             self._finalizer()
-
-
-def _pull(feed: Feed, meter: Meter) -> Any:
-    meter.enter()
-    try:
-        return feed.next()
-    except BaseException as error:
-        return _Raise(error)
-    finally:
-        meter.leave()

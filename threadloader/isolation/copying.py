@@ -27,7 +27,7 @@ class Copy:
         self._deepcopy_memo: dict[int, Any] = {}
         shells = []
         for key, (original, how) in survey.copied.items():
-            base = kinds.copyable_base(type(original)) if how is How.STRUCTURE else None
+            base: Any = kinds.copyable_base(type(original)) if how is How.STRUCTURE else None
             if base is None:
                 self._twins[key] = self._copy_whole(original, how)
             elif base is not tuple:
@@ -125,7 +125,7 @@ class Copy:
             items = [self[item] for item in value]
             if all(twin is item for twin, item in zip(items, value, strict=True)):
                 return value
-            twin = tuple.__new__(kind, items)
+            twin: Any = tuple.__new__(kind, items)
             self._fill_attributes(value, twin)
             return twin
         if kind is functools.partial:
@@ -163,7 +163,7 @@ class Copy:
         return twin
 
 
-@functools.lru_cache(maxsize=256)
+@kinds.per_class
 def _without_finaliser(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda self: None})
 

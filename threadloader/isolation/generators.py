@@ -21,7 +21,7 @@ def reseed(generator: Any, seed: int) -> None:
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(type(generator._bit_generator)(seed).state)
+        generator.set_state(dict(type(generator._bit_generator)(seed).state))
     else:
         generator.seed(seed)
 

@@ -5,11 +5,14 @@ import enum
 import io
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, object})
 
@@ -35,8 +38,20 @@ _SHARED_PACKAGES = frozenset(
         *("_pytest", "IPython", "logging", "pathlib", "tqdm", "typing", "unittest"),
     }
 )
-_SHARED_MODULES = ("torch.distributed", "torch.jit", "torch._dynamo", "torch._ops", "torch.storage")
+# The training machinery, which a dataset reaches through a data module's bound methods. A user's
+# subclass, such as that data module, is still copied.
+_SHARED_MODULES = (
+    *("accelerate", "lightning", "pytorch_lightning", "transformers.trainer", "wandb"),
+    *("threadloader.engine", "threadloader.epochs", "threadloader.isolation"),
+    *("torch._dynamo", "torch._ops", "torch.distributed", "torch.jit", "torch.optim"),
+    *("torch.storage", "torch.utils.tensorboard"),
+)
 _HEAP_TYPE, _IMMUTABLE_OR_ABSTRACT_C_TYPE = 1 << 9, 1 << 8 | 1 << 7
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache, bounded since programs make classes on the fly."""
+    return lru_cache(maxsize=1024)(function)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -49,10 +64,10 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def copyable_base(kind: type) -> type | None:
     """The built-in type to make a copy from, or None if objects of `kind` must be shared."""
-    if issubclass(kind, type | enum.Enum | types.ModuleType):
+    if issubclass(kind, type | enum.Enum | types.ModuleType | _BaseDataLoaderIter):
         return None
     if not issubclass(kind, Dataset):
         for each in kind.__mro__:
@@ -75,7 +90,7 @@ def _has_hidden_state(kind: type) -> bool:
     return bool(written_in_c) and kind.__basicsize__ > object.__basicsize__
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def slots_of(kind: type) -> tuple[Any, ...]:
     return tuple(
         member

@@ -11,9 +11,9 @@ from torch.library import Library, fallthrough_kernel
 
 from .current import current
 from .patching import StandIn, divert, once, replace_everywhere
-from .streams import DISPATCH_KEY_NAME
+from .streams import DISPATCH_KEY, DISPATCH_KEY_NAME
 
-HIDDEN_GENERATOR = np.random.mtrand._rand  # type: ignore[attr-defined]
+HIDDEN_GENERATOR = np.random.mtrand._rand
 
 _libraries: list[Library] = []  # their kernels last as long as they do
 
@@ -34,7 +34,7 @@ def patch_random_functions() -> None:
 
 def _method_of(stream: str, name: str) -> Callable[..., Any] | None:
     streams = current.streams
-    return streams and getattr(getattr(streams, stream), name)
+    return getattr(getattr(streams, stream), name) if streams else None
 
 
 def _python_stand_ins() -> Iterator[tuple[Any, Any]]:
@@ -44,7 +44,7 @@ def _python_stand_ins() -> Iterator[tuple[Any, Any]]:
 
 
 def _numpy_stand_ins() -> Iterator[tuple[Any, Any]]:
-    for name in np.random.mtrand.__all__:  # type: ignore[attr-defined]
+    for name in np.random.mtrand.__all__:
         function = getattr(np.random, name, None)
         method = {"ranf": "random_sample", "sample": "random_sample"}.get(name, name)
         if function and hasattr(HIDDEN_GENERATOR, method):
@@ -66,7 +66,7 @@ def _divert_torch_seeding() -> None:
 
     def choose(action: Callable[..., Any]) -> Callable[..., Any] | None:
         streams = current.streams
-        return streams and partial(action, streams.torch)
+        return partial(action, streams.torch) if streams else None
 
     for function, action in actions.items():
         divert(function, partial(choose, action))
@@ -91,7 +91,7 @@ def _route_torch_operators() -> None:
 
 
 def _with_thread_generator(operator: Any, before: list[Any], argument: Any) -> Callable[..., Any]:
-    our_key = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(DISPATCH_KEY_NAME))
+    our_key = torch._C.DispatchKeySet(DISPATCH_KEY)
     default, position = torch.default_generator._cdata, len(before)  # type: ignore[attr-defined]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:

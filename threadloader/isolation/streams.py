@@ -4,16 +4,18 @@ import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from .current import current
+from .generators import state_of
 
 # A key that torch reserves for random generators and does not use itself. Threads that switch it
 # on reach our kernels in random_patches.py; no other thread and no other operator pays for it.
 DISPATCH_KEY_NAME = "CustomRNGKeyId"
-_DISPATCH_KEY = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -53,6 +55,15 @@ class Streams:
             self._numpy_seed = None
         return self._numpy
 
+    def states(self) -> dict[str, Any]:
+        """For `set_global_states`. A stream that nobody has used since its seeding is left out."""
+        states = {"torch": state_of(self.torch)}
+        if self._python_seed is None:
+            states["python"] = state_of(self._python)
+        if self._numpy_seed is None:
+            states["numpy"] = state_of(self._numpy)
+        return states
+
     # The names under which torch's WorkerInfo.rng offers them.
     random_generator = python
     torch_generator = property(lambda self: self.torch)
@@ -61,9 +72,9 @@ class Streams:
     @contextmanager
     def active(self) -> Iterator[None]:
         before, current.streams = current.streams, self
-        torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, True)
+        torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
         try:
             yield
         finally:
             current.streams = before
-            torch._C._dispatch_tls_set_dispatch_key_included(_DISPATCH_KEY, before is not None)
+            torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, before is not None)

@@ -161,8 +161,8 @@ class Survey:
         root = root_of(values)
         if isinstance(root, np.memmap):
             return None  # shared between processes too
-        is_private = root.base is None or kinds.is_instance(root.base, "torch", "Tensor")
-        if root.base is not None and (not is_private or root.base.is_shared()):
+        owner: Any = root.base
+        if owner is not None and (not isinstance(owner, torch.Tensor) or owner.is_shared()):
             return None  # someone else's memory, which is often shared on purpose
         plain = type(values) is np.ndarray and not root.dtype.hasobject and root.flags.forc
         if self._afford(path, values, id(root), root.nbytes):

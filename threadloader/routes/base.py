@@ -20,7 +20,6 @@ class Epoch:
     drop_last: bool
     threaded: bool
     delivery: Delivery
-    reuses_workers: bool = False  # so that their random streams are not fresh from the base seed
     pipe_seed: int | None = None  # what a DataPipe shuffles with, alike on all workers and ranks
     rank: int = 0
     world_size: int = 1

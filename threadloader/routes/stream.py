@@ -1,17 +1,18 @@
 """Batches from an iterable dataset, of which every worker iterates its own copy."""
 
+import copy
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from ..batches.staging import Staging
 from ..engine.ranges import profiled
-from ..isolation.generators import global_states, set_global_states
+from ..isolation.generators import set_global_states
 from ..snapshots import is_stateful, snapshot_of
 from .base import Epoch, Failure, Loaded, Request, Route, Work
+from .hugging_face import forget_loaded_state, in_saved_epoch, load_state
 from .python import may_skip
 from .worker import Worker, part
 
@@ -19,10 +20,23 @@ from .worker import Worker, part
 @dataclass
 class _Stream:
     samples: Iterator[Any]
-    first_random: dict[str, Any] | None  # what a replay starts from
+    resumed: list[Any]  # the Hugging Face streams that go on from a saved state
     ended: bool = False
     count: int = 0  # samples taken, with those that failed
     batches: int = 0
+
+
+def state_between_epochs(worker: Worker) -> dict[str, Any]:
+    """Where an idle persistent worker's random streams stand, which a replay must start from."""
+    streams = worker.scope.streams
+    return {"first_random": streams.states() if streams else {}}
+
+
+def _own_states(**holders: Any) -> dict[str, Any]:
+    try:
+        return {name: snapshot_of(each) for name, each in holders.items() if is_stateful(each)}
+    except Exception:  # some datasets give their state only to the main process; replay serves
+        return {}
 
 
 class StreamRoute(Route):
@@ -32,31 +46,25 @@ class StreamRoute(Route):
 
     def begin(self, worker: Worker) -> None:
         epoch = self._epoch
-        saved = epoch.streams[worker.number] if epoch.streams else {}
+        saved = copy.deepcopy(epoch.streams[worker.number]) if epoch.streams else {}
         worker.source, worker.doing = None, lambda: "in the dataset's __iter__"
-        owns_random = worker.scope.streams is not None
         if epoch.seeded:
             worker.reseed(epoch, "stream", worker.number)
-        if owns_random and saved.get("first_random"):
-            set_global_states(saved["first_random"])
-        keeps_first = owns_random and epoch.reuses_workers and not epoch.seeded
-        first_random = global_states() if keeps_first else None
-        if "dataset" in saved:
-            worker.dataset.load_state_dict(saved["dataset"])
-        stream = worker.source = _Stream(iter(worker.dataset), first_random)
+        elif worker.scope.streams:
+            set_global_states(saved.get("first_random", {}))
+        forget_loaded_state(worker.dataset)
+        resumed = load_state(worker.dataset, saved["dataset"]) if "dataset" in saved else []
+        with in_saved_epoch(resumed):
+            stream = worker.source = _Stream(iter(worker.dataset), resumed)
         if "iterator" in saved:
             stream.samples.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
+        batches, count = saved.get("batches", 0), saved.get("count", 0)
         if "dataset" in saved or "iterator" in saved or saved.get("ended"):
-            stream.ended, stream.count, stream.batches = (
-                saved["ended"],
-                saved["count"],
-                saved["batches"],
-            )
-            if owns_random and saved.get("random"):
-                set_global_states(saved["random"])
-        while stream.batches < saved.get("batches", 0) and not stream.ended:
+            stream.ended, stream.batches, stream.count = saved.get("ended", False), batches, count
+            set_global_states(saved.get("random", {}))
+        while stream.batches < batches and not stream.ended:
             self._load(worker, None)  # collating too keeps the random streams where they were
-        if stream.count < saved.get("count", 0):
+        if stream.count < count:
             raise RuntimeError("cannot resume: the dataset ends before the saved position")
 
     def work(self, request: Request) -> Work:
@@ -66,7 +74,7 @@ class StreamRoute(Route):
     def _load(self, worker: Worker, staging: Staging | None) -> Loaded:
         stream, loaded, start = worker.source, Loaded(), perf_counter()
         worker.doing = lambda: f"loading sample {stream.count} of its stream"
-        with profiled("load"):
+        with profiled("load"), in_saved_epoch(stream.resumed):
             samples = self._take(worker, stream, loaded)
         loaded.seconds["load"] = perf_counter() - start
         incomplete = stream.ended and len(samples) + len(loaded.failures) < self._batch_size
@@ -102,19 +110,8 @@ class StreamRoute(Route):
         return samples
 
     def _state(self, worker: Worker, stream: _Stream) -> dict[str, Any]:
-        state = {
-            "batches": stream.batches,
-            "count": stream.count,
-            "ended": stream.ended,
-            "first_random": stream.first_random,
-        }
-        holders = {"dataset": worker.dataset}
-        if stream.samples is not worker.dataset:
-            holders["iterator"] = stream.samples
-        # Some datasets give their state only to the main process. Replay serves those.
-        with suppress(Exception):
-            own = {name: snapshot_of(each) for name, each in holders.items() if is_stateful(each)}
-            if own and self._epoch.seeded:
-                own["random"] = global_states()
-            state |= own
-        return state
+        iterator = None if stream.samples is worker.dataset else stream.samples
+        own = _own_states(dataset=worker.dataset, iterator=iterator)
+        if own and self._epoch.seeded and worker.scope.streams:
+            own["random"] = worker.scope.streams.states()
+        return {"batches": stream.batches, "count": stream.count, "ended": stream.ended, **own}

@@ -30,7 +30,7 @@ class Worker:
         self.scope = scope
         self.stopping = False
         self.source: Any = None  # what the route reads samples from
-        self.failure: Exception | None = None  # of its start; every later part raises it
+        self.failure: BaseException | None = None  # of its start; every later part raises it
         self.failure_raised = False
         self.doing: Callable[[], str] = lambda: "starting"
         self._initialised = False
@@ -54,7 +54,7 @@ class Worker:
         """Does what a worker process does at its start, and at that of each later epoch."""
         try:
             with self.explaining():
-                if epoch.seeded:
+                if epoch.seeded and route.runs_user_code:
                     self.reseed(epoch, "init", self.number)
                 self._prepare_pipe(epoch)
                 if not self._initialised and epoch.threaded and self.scope.code.worker_init_fn:
@@ -63,7 +63,7 @@ class Worker:
                 self._initialised = True
                 route.begin(self)
             self.failure = None
-        except Exception as error:
+        except BaseException as error:
             self.failure, self.failure_raised = error, False
 
     def _prepare_pipe(self, epoch: Epoch) -> None:
@@ -98,11 +98,11 @@ class Worker:
         """Puts the batch into `loaded`. With `staging`, it shares no memory with the dataset."""
         collate_fn, start = self.scope.code.collate_fn, perf_counter()
         self.doing = lambda: "in collate_fn"
-        outer, current.new_storage = current.new_storage, staging and staging.storage
+        outer, current.new_storage = current.new_storage, staging.storage if staging else None
         try:
             with profiled("collate"):
                 loaded.batch = collate_fn(samples)
-                if staging and collate_fn is not default_collate:
+                if staging and (collate_fn is not default_collate or staging.needs_keep):
                     loaded.batch = staging.keep(loaded.batch)
         finally:
             current.new_storage = outer

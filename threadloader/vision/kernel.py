@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -64,7 +64,7 @@ class Progress(array):
     CURRENT, READ, DECODE, TRANSFORM = range(4)
 
     def __new__(cls) -> "Progress":
-        return super().__new__(cls, "d", bytes(32))
+        return cast(Progress, super().__new__(cls, "d", bytes(32)))
 
 
 @cache

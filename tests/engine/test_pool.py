@@ -1,0 +1,76 @@
+import threading
+import time
+from contextlib import nullcontext
+
+import pytest
+
+from tests.loaders import Samples, assert_matches_fork, draw, eventually
+from threadloader.engine import pacing
+from threadloader.engine.jobs import Job, Part
+from threadloader.engine.pacing import Pace
+from threadloader.engine.pool import Pool
+
+
+class Worker:
+    stopping = False
+    on_this_thread = nullcontext
+
+    def release(self):
+        self.released_on = threading.current_thread()
+
+
+@pytest.fixture
+def pool():
+    pool = Pool([Worker() for _ in range(3)])
+    yield pool
+    pool.close()
+
+
+def finish(pool, job):
+    assert pool.wait(lambda: not job.unfinished, 20)
+    return job
+
+
+def test_all_workers_share_one_job(pool):
+    barrier = threading.Barrier(3)
+    pool.submit(job := Job([Part(lambda _: barrier.wait(20))] * 3))
+    assert sorted(finish(pool, job).results) == [0, 1, 2]
+
+
+def test_the_earliest_parts_error_wins(pool):
+    pool.submit(job := Job([Part(lambda _: time.sleep(0.02) or 1 / 0), Part(lambda _: [][0])]))
+    assert isinstance(finish(pool, job).error, ZeroDivisionError)
+
+
+def test_a_worker_is_released_on_its_own_thread(pool):
+    pool.submit(job := Job([Part(lambda _: threading.current_thread(), worker=1)]))
+    finish(pool, job)
+    pool.close()
+    assert [pool.workers[1].released_on] == job.results
+
+
+@pytest.mark.parametrize("pace", [Pace.ONE, Pace.ON_DEMAND])
+def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace):
+    events = []
+
+    def job_for(number):
+        def run(worker):
+            events.append(number), time.sleep(0.002), events.append(number)
+
+        return Job([Part(run, number % 3)])
+
+    pool.set_pace(pace)
+    jobs = [job_for(number) for number in range(6)]
+    for job in jobs:
+        pool.submit(job)
+    finish(pool, jobs[1])
+    if pace is Pace.ON_DEMAND:
+        assert not eventually(lambda: len(events) > 4, 0.1)
+    finish(pool, jobs[5])
+    assert events == sorted([*range(6)] * 2)
+
+
+def test_the_pace_never_changes_the_batches(monkeypatch):
+    paces = iter([*Pace] * 99)
+    monkeypatch.setattr(pacing.Pacer, "observe", lambda *_: next(paces))
+    assert_matches_fork(lambda: Samples(60, draw), num_workers=3, shuffle=True)

@@ -1,0 +1,59 @@
+import time
+from collections import Counter
+
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+
+from tests.loaders import Samples
+from tests.pictures import eval_recipe, make_folder
+from threadloader import DataLoader
+from threadloader.engine.pacing import Pace
+from threadloader.engine.statistics import Tally
+
+
+@pytest.mark.parametrize(
+    "waited, cpu, stages, pace, bound_by, word",
+    [
+        (0.1, 39, {}, Pace.ALL, None, "keeps up"),
+        (9, 1, {"load": 40}, Pace.ALL, "storage", "storage"),
+        (9, 10, {"load": 40}, Pace.ALL, "gil", "GIL"),
+        (9, 39, {"load": 40}, Pace.ALL, "decoding", "decoding"),
+        (9, 20, {"load": 40}, Pace.ALL, "decoding", "decoding"),
+        (9, 39, {"load": 40}, Pace.ONE, "gil", "one worker at a time"),
+        (9, 10, {"read": 30, "decode": 10}, Pace.ALL, "storage", "storage"),
+        (9, 10, {"read": 1, "decode": 39}, Pace.ALL, "decoding", "decoding"),
+        (9, 10, {"transfer": 6}, Pace.ALL, "transfer", "transfer"),
+    ],
+)
+def test_verdicts(waited, cpu, stages, pace, bound_by, word):
+    stats = Tally(5, 50, 10.0, waited, 40.0, cpu, Counter(stages)).summarise(4, pace)
+    assert stats.bound_by == bound_by and word in str(stats).splitlines()[-1]
+    assert stats.samples_per_second == 5 and stats.worker_use == 1
+
+
+def test_counts_what_was_delivered(tmp_path):
+    loader = DataLoader(ImageFolder(make_folder(tmp_path), eval_recipe(v1)), 10, num_workers=2)
+    assert "No batch" in str(loader.stats())
+    list(loader), next(iter(loader))
+    stats = loader.stats()
+    assert (stats.batches, stats.samples, stats.workers) == (4, 34, 2)
+    assert 0 < stats.waited_seconds <= stats.seconds and 0 < stats.worker_use <= 1
+    assert all(stats.stage_seconds[name] > 0 for name in ("read", "decode", "transform"))
+
+
+def test_slow_storage_is_called_that():
+    loader = DataLoader(Samples(16, lambda _, index: time.sleep(0.03) or index), num_workers=2)
+    list(loader)
+    assert loader.stats().bound_by == "storage"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stages_show_in_the_profiler(workers):
+    with torch.profiler.profile() as profile:
+        list(DataLoader(Samples(4), num_workers=workers))
+    stages = ["wait", "transfer"] if workers else ["load", "collate"]
+    assert {f"threadloader.{stage}" for stage in stages} <= {
+        event.name for event in profile.events()
+    }

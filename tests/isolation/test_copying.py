@@ -1,0 +1,191 @@
+import collections
+import enum
+import functools
+import gc
+import io
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from tests.loaders import Samples, assert_matches_fork
+from threadloader import DataLoader
+from threadloader.isolation.copying import Copy
+from threadloader.isolation.survey import Survey
+
+
+def copied(value):
+    twins = Copy(Survey({"dataset": value}, copy_long_lists=False))
+    return twins[value], twins
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+class Marker:
+    pass
+
+
+class Slotted:
+    __slots__ = ("count", "unset")
+
+    def __init__(self):
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+        return self.count
+
+
+class AttributeDict(dict):
+    def __init__(self):
+        self.__dict__ = self
+        self.count = 0
+
+
+def bump(holder, key):
+    holder[key] += 1
+    return holder[key] + 0
+
+
+def with_closure():
+    state = Slotted()
+    return Samples(9, lambda self, index: state.step(), state=state)
+
+
+def with_views(make):
+    whole = make(6)
+    return Samples(9, lambda s, _: bump(s.part, 0) + s.whole[2], whole=whole, part=whole[2:])
+
+
+STATEFUL = {
+    "attribute": lambda: Samples(9, lambda s, _: bump(vars(s), "calls"), calls=0),
+    "nested": lambda: Samples(9, lambda s, _: bump(s.deep[0]["a"], 0), deep=({"a": [0]},)),
+    "slots": lambda: Samples(9, lambda s, _: s.helper.step(), helper=Slotted()),
+    "method": lambda: Samples(9, lambda s, _: s.step(), step=Slotted().step),
+    "partial": lambda: Samples(9, lambda s, _: s.step(), step=functools.partial(bump, [0], 0)),
+    "cache": lambda: Samples(9, lambda s, _: s.f(), f=functools.lru_cache(0)(Slotted().step)),
+    "builtin method": lambda: Samples(9, lambda s, _: s.pop(), pop=list(range(50)).pop),
+    "closure": with_closure,
+    "defaultdict": lambda: Samples(9, lambda s, _: bump(s.d, 1), d=collections.defaultdict(int)),
+    "counter": lambda: Samples(9, lambda s, _: bump(s.d, 1), d=collections.Counter()),
+    "deque": lambda: Samples(
+        9, lambda s, i: s.d.append(i) or sum(s.d), d=collections.deque([1], maxlen=2)
+    ),
+    "attribute dict": lambda: Samples(
+        9, lambda s, _: bump(s.d, "count") + s.d.count, d=AttributeDict()
+    ),
+    "iterator": lambda: Samples(9, lambda s, _: next(s.it), it=iter(range(99))),
+    "bytes io": lambda: Samples(9, lambda s, _: s.f.read(1)[0], f=io.BytesIO(bytes(range(99)))),
+    "bytearray": lambda: Samples(9, lambda s, _: bump(s.b, 0), b=bytearray(1)),
+    "array views": lambda: with_views(np.zeros),
+    "tensor views": lambda: with_views(torch.zeros),
+    "long list": lambda: Samples(9, lambda s, _: bump(s.counts, 0), counts=[0] * 5000),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_state_is_per_worker_as_under_fork(name):
+    assert_matches_fork(STATEFUL[name])
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_state_inside_subset_and_concat(persistent):
+    def make():
+        inner = STATEFUL["slots"]()
+        return ConcatDataset([Subset(inner, [0, 3, 4]), inner, STATEFUL["array views"]()])
+
+    assert_matches_fork(make, shuffle=True, persistent_workers=persistent)
+
+
+def test_dataset_collate_fn_and_init_fn_share_one_copy():
+    class Tagged(Samples):
+        def tag(self, worker):
+            self.worker = worker
+
+        def collate(self, samples):
+            return self.worker, samples
+
+    def make():
+        dataset = Tagged(8, lambda self, index: self.worker)
+        return dataset, {"worker_init_fn": lambda n: dataset.tag(n), "collate_fn": dataset.collate}
+
+    assert_matches_fork(make)
+
+
+def test_bulk_data_and_means_of_communication_are_shared():
+    shared = {
+        "array": np.zeros(40 << 20, np.uint8),
+        "tensor": torch.zeros(20 << 20),
+        "list": [0] * 100_000,
+        "shared tensor": torch.zeros(2).share_memory_(),
+        "lock": threading.Lock(),
+        "event": threading.Event(),
+        "enum": Colour.RED,
+        "sentinel": Marker(),
+        "parameter": torch.nn.Parameter(torch.zeros(1)),
+        "module": np,
+    }
+    twin, _ = copied(Samples(1, **shared))
+    assert [name for name, value in shared.items() if getattr(twin, name) is not value] == []
+
+
+def test_many_small_arrays_count_as_bulk():
+    arrays = [np.zeros(1 << 20, np.uint8) for _ in range(100)]
+    twin, _ = copied(Samples(1, arrays=arrays, scratch=np.zeros(9)))
+    assert sum(a is not b for a, b in zip(arrays, twin.arrays, strict=True)) <= 32
+    assert twin.scratch.base is None
+
+
+def test_cycles_and_long_chains():
+    head = node = Samples(1)
+    for _ in range(5000):
+        node.next = node = Samples(1, previous=node)
+    head.cycle = ([head],)
+    twin, _ = copied(head)
+    assert twin is not head and twin.cycle[0][0] is twin
+
+
+def test_a_copys_finaliser_does_not_run():
+    deleted = []
+
+    class Owner(Samples):
+        def __del__(self):
+            deleted.append(id(self))
+
+    dataset = Owner(4)
+    assert len(list(DataLoader(dataset, num_workers=2))) == 4
+    gc.collect()
+    assert deleted == []
+
+
+def test_an_infinite_counter_is_copied_where_python_can():
+    twin, _ = copied(original := Samples(1, numbers=itertools.count(5)))
+    if twin.numbers is not original.numbers:
+        assert next(twin.numbers) == next(original.numbers) == 5
+
+
+def test_deep_isolation_copies_bulk_data_too():
+    dataset = Samples(8, lambda s, _: bump(s.counts, 0), counts=[0] * 100_000)
+    assert list(DataLoader(dataset, None, num_workers=2, isolation="deep")) == [
+        1,
+        1,
+        2,
+        2,
+        3,
+        3,
+        4,
+        4,
+    ]
+    with pytest.raises(TypeError) as caught:
+        iter(DataLoader(Samples(1, lock=threading.Lock()), num_workers=1, isolation="deep"))
+    assert "isolation" in caught.value.__notes__[0]
+
+
+def test_no_isolation_shares_the_dataset():
+    dataset = Samples(4, lambda self, _: id(self))
+    assert set(DataLoader(dataset, None, num_workers=2, isolation="none")) == {id(dataset)}

@@ -1,0 +1,140 @@
+"""Real libraries whose handles and settings belong to one process."""
+
+import sqlite3
+import time
+import zipfile
+
+import numpy as np
+import pytest
+from torch.utils.data import ConcatDataset, Subset
+
+from tests.loaders import Samples, assert_matches_fork
+from threadloader import DataLoader
+
+COUNT = 48
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:threadloader.isolation")
+
+
+def payload(index):
+    return bytes([index]) * 5000
+
+
+def plain_file(folder):
+    (folder / "rows").write_bytes(b"".join(map(payload, range(COUNT))))
+
+    def read(file, index):
+        file.seek(index * 5000)
+        time.sleep(0.0005)
+        return file.read(5000)
+
+    return lambda: open(folder / "rows", "rb"), read
+
+
+def sqlite(folder):
+    with sqlite3.connect(folder / "db") as database:
+        database.execute("create table rows (id, data)")
+        database.executemany(
+            "insert into rows values (?, ?)", enumerate(map(payload, range(COUNT)))
+        )
+    query = "select data from rows where id = ?"
+    return lambda: sqlite3.connect(folder / "db"), lambda db, i: db.execute(query, [i]).fetchone()[
+        0
+    ]
+
+
+def zip_file(folder):
+    with zipfile.ZipFile(folder / "zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for index in range(COUNT):
+            archive.writestr(str(index), payload(index))
+    return lambda: zipfile.ZipFile(folder / "zip"), lambda archive, i: archive.read(str(i))
+
+
+def hdf5(folder):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(folder / "h5", "w") as file:
+        file["rows"] = np.array([list(payload(index)) for index in range(COUNT)], np.uint8)
+    return lambda: h5py.File(folder / "h5"), lambda file, index: file["rows"][index].tobytes()
+
+
+def lightning_db(folder):
+    lmdb = pytest.importorskip("lmdb")
+    with lmdb.open(str(folder)) as environment, environment.begin(write=True) as transaction:
+        for index in range(COUNT):
+            transaction.put(bytes([index]), payload(index))
+
+    def read(environment, index):
+        assert isinstance(environment, lmdb.Environment)
+        with environment.begin() as transaction:
+            return transaction.get(bytes([index]))
+
+    return lambda: lmdb.open(str(folder), readonly=True, lock=False), read
+
+
+def lazily(opener, read):
+    def load(dataset, index):
+        dataset.handle = dataset.handle or opener()
+        return read(dataset.handle, index)
+
+    return Samples(COUNT, load, handle=None)
+
+
+@pytest.mark.parametrize("store", [plain_file, sqlite, zip_file, hdf5, lightning_db])
+def test_handles_that_open_on_first_use(store, tmp_path):
+    inner = lazily(*store(tmp_path))
+    loader = DataLoader(ConcatDataset([Subset(inner, range(9)), inner]), None, num_workers=4)
+    for _ in range(2):
+        assert list(loader) == list(map(payload, [*range(9), *range(COUNT)]))
+    assert inner.handle is None
+
+
+@pytest.mark.parametrize("store", [zip_file, hdf5, lightning_db])
+def test_thread_safe_handles_may_open_early(store, tmp_path):
+    dataset = lazily(*store(tmp_path))
+    dataset[0]
+    assert list(DataLoader(dataset, None, num_workers=4)) == list(map(payload, range(COUNT)))
+
+
+def test_closing_lmdb_in_one_worker_leaves_it_open_in_the_others(tmp_path):
+    opener, read = lightning_db(tmp_path)
+
+    def load(dataset, index):
+        with opener() as environment:
+            time.sleep(0.001)
+            return read(environment, index)
+
+    assert list(DataLoader(Samples(COUNT, load), None, num_workers=4)) == list(
+        map(payload, range(COUNT))
+    )
+    opener().close()  # the workers have let go of it
+
+
+def test_fast_tokenizers():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 1, "?": 0}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+
+    def load(dataset, index):
+        dataset.tokenizer.enable_truncation(index + 1)
+        time.sleep(0.001)
+        return len(dataset.tokenizer.encode("a " * 99).ids)
+
+    lengths = DataLoader(Samples(COUNT, load, tokenizer=tokenizer), None, num_workers=4)
+    assert list(lengths) == list(range(1, COUNT + 1)) and tokenizer.truncation is None
+
+
+def test_scipy_and_scikit_learn_draw_from_the_workers_stream():
+    stats, utils = pytest.importorskip("scipy.stats"), pytest.importorskip("sklearn.utils")
+
+    def load(dataset, index):
+        return stats.norm.rvs(), stats.beta(1, 2).rvs(), utils.shuffle(np.arange(9))
+
+    assert_matches_fork(lambda: Samples(8, load))
+
+
+def test_a_worker_cannot_switch_off_opencvs_threads_for_the_program():
+    cv2 = pytest.importorskip("cv2")
+    before = cv2.getNumThreads()
+    cv2.setNumThreads(3)
+    list(DataLoader(Samples(4), num_workers=2, worker_init_fn=lambda _: cv2.setNumThreads(0)))
+    assert cv2.getNumThreads() == 3
+    cv2.setNumThreads(before)
