@@ -13,8 +13,10 @@ from .batches.delivery import check_device
 from .engine.cores import automatic_workers
 from .engine.statistics import Stats
 from .epochs import state
+from .epochs.deferred import DeferredEpoch
 from .epochs.history import History
 from .epochs.iterator import ThreadIterator
+from .integrations.lightning_patches import patch_lightning
 from .isolation.scope import ISOLATIONS
 from .routes.choice import choose
 
@@ -45,6 +47,7 @@ class DataLoader(data.DataLoader[T_co]):
     # draws in place of this process's own, and the batches that each epoch leaves out.
     _seed_ranks: tuple[int, int] | None = None
     _batches_to_skip = 0
+    _next_epoch_begins_late = False  # Lightning is about to call iter() too early
 
     def __init__(
         self,
@@ -116,6 +119,8 @@ class DataLoader(data.DataLoader[T_co]):
             choose(self)
         if isolation != "none":
             stay_on_threads_in_accelerate()
+        if seed is not None:
+            patch_lightning(DataLoader)
 
     @property
     def _is_accelerate_prepared(self) -> bool:
@@ -127,10 +132,14 @@ class DataLoader(data.DataLoader[T_co]):
         # getattr, since a subclass's _get_iterator may wrap ours, as torch_geometric's do.
         if not getattr(self._iterator, "is_reusable", True):
             self._iterator = None
-        iterator: Any = super().__iter__()
-        # A state that was saved after an epoch's last batch goes on with the next epoch.
-        at_end = getattr(iterator, "resumed_at_end", False)
-        return super().__iter__() if at_end else iterator  # type: ignore[return-value]
+        if self._next_epoch_begins_late:
+            self._next_epoch_begins_late = False
+        else:
+            iterator: Any = super().__iter__()
+            # A state that was saved after an epoch's last batch goes on with the next epoch.
+            if not getattr(iterator, "resumed_at_end", False):
+                return iterator
+        return DeferredEpoch(super().__iter__, self._index_sampler)  # type: ignore[return-value]
 
     def _get_iterator(self) -> ThreadIterator:
         self.check_worker_number_rationality()

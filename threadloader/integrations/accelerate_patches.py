@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from ..isolation.kinds import is_instance
 from ..isolation.patching import divert, once
 from ..loader import DataLoader
 from .conversion import rebuilt_as
@@ -47,14 +48,17 @@ def _surround(function: Any, patch: Callable[..., Any]) -> None:
 
 
 def _inner(loader: Any) -> Any:
-    if isinstance(loader, getattr(_accelerate(), "MpDeviceLoaderWrapper", ())):  # on XLA
-        loader = loader.dataloader
-    return getattr(loader, "base_dataloader", loader)
+    return getattr(_wrapper(loader), "base_dataloader", loader)
+
+
+def _wrapper(loader: Any) -> Any:
+    on_xla = is_instance(loader, "accelerate.data_loader", "MpDeviceLoaderWrapper")
+    return loader.dataloader if on_xla else loader
 
 
 def _put_back(rebuilt: Any, loader: DataLoader[Any]) -> Any:
     """`rebuilt`, with `loader` in the place of the one that Accelerate made."""
-    wrapper = getattr(rebuilt, "dataloader", rebuilt)
+    wrapper = _wrapper(rebuilt)
     if not hasattr(wrapper, "base_dataloader"):
         return loader
     wrapper.base_dataloader = loader

@@ -7,7 +7,7 @@ from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..epochs.history import History
-from ..isolation.kinds import copyable_base, instance_dict, is_instance, slots_of
+from ..isolation.kinds import instance_dict, is_instance, package_of, slots_of
 from ..loader import DataLoader, stay_on_threads_in_accelerate
 from .guest import OPTIONS, iterator_on_threads
 
@@ -51,11 +51,12 @@ def _convert_within(value: Any, depth: int, done: dict[int, Any]) -> Any:
 
 def _convert_wrapper(wrapper: Any, depth: int, done: dict[int, Any]) -> Any:
     kind = type(wrapper)
+    parts: dict[Any, Any]
     if kind in (list, tuple, dict):
         if len(wrapper) > _MOST_ITEMS:
             return None
         parts = dict(wrapper if kind is dict else enumerate(wrapper))
-    elif hasattr(kind, "__iter__") and copyable_base(kind) is object and not slots_of(kind):
+    elif hasattr(kind, "__iter__") and kind.__new__ is object.__new__ and not slots_of(kind):
         parts = dict(instance_dict(wrapper))
     else:
         return None
@@ -76,11 +77,9 @@ def _convert_wrapper(wrapper: Any, depth: int, done: dict[int, Any]) -> Any:
 def _convert_loader(loader: Any) -> Any:
     if isinstance(loader, DataLoader | _Guest):
         return loader
-    if is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader") and (
-        type(loader).__module__.startswith("torchdata.")
-    ):
-        return rebuilt_as(DataLoader, loader)  # ours has the two methods that it adds
-    kind = type(loader)
+    kind: Any = type(loader)
+    if (package_of(kind), kind.__name__) == ("torchdata", "StatefulDataLoader"):
+        return _from_torchdata(loader)
     _require_torchs_iterator(kind)
     if kind is data.DataLoader:
         home: Any = DataLoader
@@ -92,6 +91,13 @@ def _convert_loader(loader: Any) -> Any:
         if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
             vars(twin)[name] = data.DataLoader.__iter__(twin)
     return twin
+
+
+def _from_torchdata(loader: Any) -> Any:
+    """Ours has the two methods that it adds, but not its format."""
+    if getattr(loader, "next_iter_state", None):
+        raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
+    return rebuilt_as(DataLoader, loader)
 
 
 def _require_torchs_iterator(kind: type) -> None:
@@ -128,7 +134,7 @@ def _threaded_subclass(kind: Any, base: Any) -> Any:
     class Threaded(kind, base):
         def __new__(cls, *args: Any, **kwargs: Any) -> Any:
             # Lightning calls the constructor again, which may call torch's directly.
-            loader = object.__new__(cls)
+            loader: Any = object.__new__(cls)
             vars(loader).update(_our_attributes(cls))
             return loader
 
