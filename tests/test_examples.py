@@ -78,6 +78,22 @@ def test_imagenet_holds_out_a_tenth_of_plain_class_folders(run_example, tmp_path
     assert "9 training and 1 validation" in run_example("imagenet.py", tmp_path, *SMALL_IMAGENET)
 
 
+def test_imagenet_goes_on_from_its_checkpoint(run_example, tmp_path):
+    write_classes(tmp_path, 5)
+    arguments = ["imagenet.py", tmp_path, *SMALL_IMAGENET, "--checkpoint=run.pt"]
+    run_example(*arguments)
+    assert re.findall(r"^epoch (\d)", run_example(*arguments, "--epochs=2"), re.MULTILINE) == ["2"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--checkpoint=run.pt --loader=torch", "--checkpoint=typo/run.pt", "--save-every=0"]
+)
+def test_imagenet_refuses_a_checkpoint_that_it_could_not_save(run_example, capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        run_example("imagenet.py", *flags.split())
+    assert f"error: {flags.partition('=')[0]}" in capsys.readouterr().err
+
+
 def test_imagenet_refuses_splits_whose_labels_disagree(run_example, tmp_path):
     write_classes(tmp_path / "train", 1)
     write_classes(tmp_path / "val", 1, colours=["red"])
