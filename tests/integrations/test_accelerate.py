@@ -1,0 +1,184 @@
+import pickle
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils import data
+
+from tests.integrations.checks import (
+    assert_same_as_forked,
+    indices,
+    no_processes,
+    numbers,
+    rows,
+    through_a_file,
+)
+from tests.loaders import Samples, Shards, forked_loader, run_script
+from threadloader import DataLoader, convert
+
+accelerate = pytest.importorskip("accelerate")
+prepare_data_loader = accelerate.data_loader.prepare_data_loader
+
+SETTINGS = [{}, {"use_seedable_sampler": True}, {"dispatch_batches": True}]
+
+
+def prepare(loader, **settings):
+    configuration = accelerate.DataLoaderConfiguration(**settings)
+    return accelerate.Accelerator(dataloader_config=configuration).prepare(loader)
+
+
+def seeded(**options):
+    return DataLoader(numbers(), 2, shuffle=True, **{"num_workers": 2, "seed": 1, **options})
+
+
+def epochs_of(loader, count=3):
+    return [rows(loader) for _ in range(count)]
+
+
+class Noise(data.IterableDataset):
+    def __iter__(self):
+        return (torch.tensor([index, 0]) for index in torch.randperm(12))
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_prepared_batches_are_those_of_forked_workers(settings):
+    def make(kind):
+        return lambda: prepare(kind(numbers(), 5, shuffle=True, num_workers=2), **settings)
+
+    for epoch in assert_same_as_forked(make(forked_loader), make(DataLoader)):
+        assert sorted(indices(epoch)) == list(range(12))
+
+
+def test_a_prepared_stream_is_that_of_forked_workers():
+    def make(kind):
+        return lambda: prepare(kind(Shards([4, 2]), 2, num_workers=2))
+
+    assert_same_as_forked(make(forked_loader), make(DataLoader))
+
+
+def test_torchs_own_loader_is_left_alone():
+    prepare(seeded())
+    assert type(prepare(data.DataLoader(numbers())).base_dataloader) is data.DataLoader
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_our_options_are_kept(workers):
+    def load(dataset, index):
+        return torch.full((3, 2, 2), 1 / (index - 1))
+
+    options = {"on_error": "skip", "memory_format": torch.channels_last, "isolation": "none"}
+    loader = prepare(DataLoader(Samples(4, load), 4, num_workers=workers, **options))
+    with no_processes():
+        (batch,) = loader
+    assert batch[:, 0, 0, 0].tolist() == [-1, 1, 0.5]
+    assert batch.is_contiguous(memory_format=torch.channels_last)
+    assert (len(loader.stats().skipped), loader.isolation) == (1, "none")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_seeded_epochs_go_on_as_they_would_have(workers):
+    expected, loader = epochs_of(seeded()), seeded(num_workers=workers)
+    with no_processes():
+        assert [rows(loader), *epochs_of(prepare(loader), 2)] == expected
+    assert expected[0] != expected[1] != expected[2]
+
+
+def test_an_epoch_that_is_broken_off_counts():
+    loader = prepare(seeded())
+    next(iter(loader))
+    assert rows(loader) == epochs_of(seeded())[1]
+
+
+def test_skipping_first_batches_gives_the_rest_of_that_epoch():
+    expected, loader = epochs_of(seeded(), 4), prepare(seeded())
+    loader.set_epoch(2)
+    rest = accelerate.skip_first_batches(loader, 2)
+    with no_processes():
+        assert (len(rest), rows(rest), rows(loader)) == (4, expected[2][4:], expected[3])
+
+
+@pytest.mark.parametrize("dataset", [numbers(), Noise()], ids=["map", "stream"])
+@pytest.mark.parametrize("first", [prepare, lambda loader: loader], ids=["prepared", "bare"])
+def test_skipping_first_batches_without_a_seed(dataset, first):
+    def make(kind):
+        return lambda: accelerate.skip_first_batches(first(kind(dataset, 2, num_workers=1)), 2)
+
+    assert_same_as_forked(make(forked_loader), make(DataLoader))
+
+
+@pytest.mark.parametrize("delivered", [2, 6])
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_prepared_loader_resumes(settings, delivered):
+    def make():
+        torch.manual_seed(0)
+        return prepare(seeded(), **settings)
+
+    expected, loader, resumed = sum(epochs_of(make()), []), make(), make()
+    seen = rows(loader) + rows(islice(loader, delivered))
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    for epoch in range(1 + delivered // 6, 3):
+        resumed.set_epoch(epoch)
+        seen += rows(resumed)
+    assert seen == expected
+
+
+def test_save_state_holds_our_position(tmp_path):
+    pytest.importorskip("torchdata")
+
+    def make():
+        configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(dataloader_config=configuration)
+        return accelerator, accelerator.prepare(seeded())
+
+    (accelerator, loader), (later, resumed) = make(), make()
+    with no_processes():
+        seen = rows(islice(loader, 2))
+        accelerator.save_state(tmp_path)
+        later.load_state(tmp_path)
+        assert seen + rows(resumed) == rows(seeded())
+
+
+@pytest.mark.parametrize("mesh", [None, "tensor parallel"])
+def test_ranks_that_share_out_one_stream_draw_it_alike(monkeypatch, mesh):
+    class Mesh:
+        mesh_dim_names = ("tp",)
+
+        def __getitem__(self, name):
+            return SimpleNamespace(size=lambda: 2)
+
+    shares = []
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        loader = DataLoader(Noise(), 2, num_workers=1, seed=1)
+        place = {"num_processes": 2, "process_index": rank, "torch_device_mesh": mesh and Mesh()}
+        shares.append(indices(prepare_data_loader(loader, **place)))
+    if mesh:
+        assert shares[0] == shares[1]
+    assert sorted(shares[0] if mesh else shares[0] + shares[1]) == list(range(12))
+
+
+def test_a_prepared_loader_pickles():
+    loader = pickle.loads(pickle.dumps(prepare(seeded())))
+    with no_processes():
+        assert rows(loader) == rows(seeded())
+
+
+def test_a_loader_that_was_prepared_first_converts():
+    def make():
+        return prepare(forked_loader(numbers(), 5, shuffle=True, num_workers=2))
+
+    assert_same_as_forked(make, lambda: convert(make()))
+
+
+def test_it_is_patched_only_when_it_meets_our_loader():
+    run_script("""
+        import os, threadloader
+        early = threadloader.DataLoader(range(2), num_workers=1, isolation="none",
+                                        collate_fn=lambda indices: os.getpid())
+        import accelerate
+        before = accelerate.data_loader.prepare_data_loader.__code__
+        list(threadloader.DataLoader(range(2), num_workers=1, isolation="none"))
+        assert accelerate.data_loader.prepare_data_loader.__code__ is before
+        assert list(accelerate.Accelerator().prepare(early)) == [os.getpid()] * 2
+    """)

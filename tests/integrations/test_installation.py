@@ -1,0 +1,81 @@
+import os
+import pickle
+
+import pytest
+from torch.utils import data
+
+from tests.integrations.checks import assert_same_as_forked, indices, no_processes, numbers
+from tests.loaders import Samples, forked_loader
+from threadloader import install
+
+
+def loads_here(loader):
+    return set(loader) == {os.getpid()}
+
+
+def pid_loader():
+    return forked_loader(Samples(2, lambda self, i: os.getpid()), batch_size=None, num_workers=1)
+
+
+class Installed:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        with install():
+            yield from self.loader
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_the_batches_are_those_of_forked_workers(options):
+    def make():
+        return forked_loader(numbers(), batch_size=5, shuffle=True, **options)
+
+    assert_same_as_forked(make, lambda: Installed(make()), epochs=3)
+
+
+def test_it_holds_inside_the_block_alone_and_nests():
+    loader = pid_loader()
+    with install():
+        with pytest.raises(KeyError), install():
+            raise KeyError
+        assert loads_here(loader)
+    assert not loads_here(loader)
+
+
+def test_a_plain_call_lasts(monkeypatch):
+    monkeypatch.setattr(data.DataLoader, "_get_iterator", data.DataLoader._get_iterator)
+    install()
+    assert loads_here(pid_loader())
+
+
+def test_it_leaves_nothing_of_ours_on_the_loader():
+    loader = data.DataLoader(numbers(), num_workers=2)
+    before = pickle.dumps(loader)
+    with install():
+        assert indices(loader) == list(range(12))
+    assert pickle.dumps(loader) == before
+
+
+def test_persistent_workers_start_again_after_a_failed_start():
+    class FailsOnce(data.SequentialSampler):
+        calls = 0
+
+        def __iter__(self):
+            self.calls += 1
+            if self.calls == 1:
+                raise KeyError
+            return super().__iter__()
+
+    dataset = numbers()
+    sampler = FailsOnce(dataset)
+    loader = data.DataLoader(dataset, sampler=sampler, num_workers=2, persistent_workers=True)
+    with install(), no_processes():
+        sampler.calls = 1
+        list(loader)
+        sampler.calls = 0
+        with pytest.raises(KeyError):
+            list(loader)
+        assert indices(loader) == list(range(12))

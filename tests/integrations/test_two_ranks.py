@@ -1,0 +1,72 @@
+"""Accelerate and Lightning's DDP on two gloo ranks. ranks.py is what they run."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.integrations.checks import ROOT, child_environment, free_port
+
+pytest.importorskip("accelerate")
+pytest.importorskip("lightning")
+
+from tests.integrations.training import epoch_rows
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with open(folder / "log", "w") as log:
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.integrations.ranks", folder],
+                cwd=ROOT,
+                env=child_environment(RANK=rank, LOCAL_RANK=rank, LOCAL_WORLD_SIZE=2, **shared),
+                stdout=log,
+                stderr=log,
+            )
+            for rank in range(2)
+        ]
+    try:
+        for process in processes:
+            assert process.wait(timeout=600) == 0, (folder / "log").read_text()
+    finally:
+        for process in processes:
+            process.kill()
+    ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    return lambda framework, run: [each[framework][run] for each in ranks]
+
+
+@pytest.mark.parametrize("run", ["unseeded", "seeded", "split", "dispatched"])
+def test_accelerates_shards_are_disjoint_and_complete(results, run):
+    first, second = results("accelerate", run)
+    orders = [[index for index, _ in first[epoch] + second[epoch]] for epoch in range(2)]
+    assert orders[0] != orders[1]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(24))
+
+
+def test_seeded_draws_differ_between_ranks_and_epochs(results):
+    draws = [draw for rank in results("accelerate", "seeded") for each in rank for _, draw in each]
+    assert len(set(draws)) == 48
+
+
+@pytest.mark.parametrize("run", ["seeded, no workers", "seeded, resumed", "dispatched, resumed"])
+def test_the_seed_alone_decides_under_accelerate(results, run):
+    assert results("accelerate", run) == results("accelerate", run.partition(",")[0])
+
+
+def test_lightning_injects_its_sampler_and_keeps_our_options(results):
+    first, second = results("lightning", "whole")
+    epochs = [epoch_rows(first, epoch) + epoch_rows(second, epoch) for epoch in range(3)]
+    for epoch in epochs:
+        assert sorted(index for index, _ in epoch) == [i for i in range(24) if i != 5]
+    assert len({draw for epoch in epochs for _, draw in epoch}) == 3 * 23
+    assert results("lightning", "built outside") == [first, second]
+
+
+@pytest.mark.parametrize("step", [2, 3, 4, 6])
+def test_both_ranks_resume_from_lightnings_one_checkpoint(results, step):
+    for rest, whole in zip(results("lightning", step), results("lightning", "whole"), strict=True):
+        assert rest == {"steps": whole["steps"][step:], "weight": whole["weight"]}
