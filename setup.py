@@ -40,7 +40,8 @@ kernel = Extension(
     depends=sorted(glob("threadloader/vision/csrc/*.h")),
     libraries=["jpeg", "m"],
     # A fused multiply-add would round the filter weights differently from one machine to the next.
-    extra_compile_args=["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+    # Without floating-point traps the compiler may vectorise loops that choose between results.
+    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"],
     optional=not os.environ.get("THREADLOADER_REQUIRE_KERNEL"),
     **find_jpeg_turbo(),
 )

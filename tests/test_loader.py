@@ -245,6 +245,7 @@ def test_a_persistent_loader_works_in_a_forked_child():
 def test_needs_neither_shared_memory_nor_descriptors_nor_pickling():
     output = run_script("""
         import multiprocessing, resource, torch
+        from torch.utils.data import default_collate
         from threadloader import DataLoader
         multiprocessing.set_start_method("spawn")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -256,7 +257,7 @@ def test_needs_neither_shared_memory_nor_descriptors_nor_pickling():
                 def __getitem__(self, i): return torch.full((9000,), i), memoryview(b"x")
             return Rows()
 
-        collate = lambda samples: (torch.utils.data.default_collate([s[0] for s in samples]), samples)
+        collate = lambda samples: (default_collate([s[0] for s in samples]), samples)
         kept = list(DataLoader(local(), 2, num_workers=4, collate_fn=collate))
         print(torch.cat([batch[0] for batch in kept])[:, -1].tolist() == list(range(400)))
     """)

@@ -1,4 +1,4 @@
-"""The limits here only tell an exit from a hang; perf/failures.py times it."""
+"""The limits here only tell an exit from a hang; perf/endings.py times it."""
 
 import gc
 import random

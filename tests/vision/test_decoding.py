@@ -94,10 +94,10 @@ def png_claiming(side):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("side", [9500, 65000])
+@pytest.mark.parametrize("side", [13400, 65000])
 @pytest.mark.parametrize("make", [png_claiming, lambda n: with_size(encode(picture(4, 4)), n, n)])
 def test_too_many_pixels_are_refused_from_the_header(make, side, no_pixels_may_load):
-    message = f"vast.img: .*limit of {Image.MAX_IMAGE_PIXELS} pixels.*MAX_IMAGE_PIXELS"
+    message = f"vast.img: .*limit of {2 * Image.MAX_IMAGE_PIXELS} pixels.*MAX_IMAGE_PIXELS"
     with pytest.raises(Image.DecompressionBombError, match=message):
         decode(make(side), "vast.img")
 

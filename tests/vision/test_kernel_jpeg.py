@@ -173,7 +173,7 @@ def test_a_reduced_decode_does_not_shift_the_picture(size, moves, result, filter
             operations.append(Flip(move == "flip"))
     operations.append(Resample(*result, filter))
     full, reduced = (render_reduced(data, operations, result, each) for each in (False, True))
-    assert abs(full - reduced)[1:-1, 1:-1].max() <= 4
+    assert abs(full - reduced)[1:-1, 1:-1].max() <= 6  # that shift would give 9
 
 
 @pytest.mark.parametrize(

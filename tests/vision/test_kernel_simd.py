@@ -65,7 +65,7 @@ def tables(rng):
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         steps = [transforms.PILToTensor(), transforms.ConvertImageDtype(dtype)]
         recipe = transforms.Compose([*steps, transforms.Normalize(MEAN, STD)])
-        yield make_plan(recipe).single_pass.tone.table
+        yield make_plan(recipe).stages[0].tone.table
 
 
 @pytest.fixture(scope="module")

@@ -21,20 +21,11 @@ def outline(steps, channels=3):
 
 
 def test_geometry_and_conversions_are_a_single_pass():
-    single = make_plan(v1.Compose([v1.Pad((1, 2)), v1.ToTensor()])).single_pass
+    (single,) = make_plan(v1.Compose([v1.Pad((1, 2)), v1.ToTensor()])).stages
     assert single.size_after((10, 20)) == (12, 24)
     assert single.size_after(None) is None
-    assert make_plan(train_recipe(v2)).single_pass.size_after(None) == (32, 32)
-
-
-@pytest.mark.parametrize(
-    "steps",
-    [[v1.Resize(8)], [v1.ColorJitter(0.1), v1.ToTensor()], [v1.ToTensor(), v1.RandomErasing()]],
-)
-def test_anything_else_is_not(steps):
-    plan = make_plan(v1.Compose(steps))
-    assert plan.has_native_stage
-    assert plan.single_pass is None
+    (single,) = make_plan(train_recipe(v2)).stages
+    assert single.size_after(None) == (32, 32)
 
 
 @pytest.mark.parametrize("size", [1, (7, 1), (1, 7)])

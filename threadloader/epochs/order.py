@@ -82,7 +82,7 @@ class Order:
             self._start_states = None
 
     def resume(self, saved: Position) -> None:
-        """Draws the saved epoch's order again, and passes over what was delivered.
+        """Draws the saved order again, and passes over what was delivered.
 
         This changes the program's random streams, which the caller puts back.
         """
@@ -112,7 +112,7 @@ class Order:
             if last is _END or (same_rank and saved.last_checksum not in (None, checksum(last))):
                 raise ValueError(
                     "cannot resume: the sampler does not give the saved epoch's order again. Give "
-                    "it state_dict() and load_state_dict(), or have it draw from a seeded generator."
+                    "it state_dict() and load_state_dict(), or a seeded generator to draw from."
                 )
         elif saved.finished and first is not _END:  # it has already turned to the next epoch
             self._load(saved.sampler_state)

@@ -108,14 +108,8 @@ class PixelsRoute(BatchedRoute):
         return [partial(self._fill, batch, rows)]
 
     def _fill(self, batch: Batch, rows: np.ndarray, worker: Worker) -> dict[str, float]:
-        worker.doing = lambda: "gathering images"
-        start, out, recipe = perf_counter(), batch.images.array(), self._recipe(self._leaf, batch)
+        start = perf_counter()
         assert self._leaf.pixels is not None
         with profiled("gather"):
-            pixels = self._leaf.pixels[rows]
-            failures = recipe.render_pixels(
-                pixels, out, lambda offset: self._name(batch.indices[offset]), batch.key
-            )
-        for offset, error in failures:
-            self._fail(batch, offset, error)
+            self._make_rows(worker, batch, self._leaf, 0, self._leaf.pixels[rows])
         return {"gather": perf_counter() - start}

@@ -11,10 +11,8 @@ from torch.utils.data import default_collate
 
 from ..batches.staging import ImageBuffer, Staging
 from ..isolation.streams import derive_seed
-from ..vision.kernel import Recipe
-from ..vision.operations import assemble
-from ..vision.stages import KernelPass
-from ..vision.tone import IDENTITY_TABLE
+from ..vision.kernel import Progress
+from ..vision.rows import Chunk, RowMaker
 from .base import Epoch, Failure, Loaded, Request, Route, Work, name_sample
 from .catalog import Catalog
 from .leaves import Leaf
@@ -37,20 +35,9 @@ class Batch:
 Fill = Callable[[Worker], dict[str, float]]  # fills some rows, and returns seconds by stage
 
 
-def pass_of(leaf: Leaf) -> KernelPass:
-    only = leaf.plan.single_pass
-    assert only is not None
-    return only
-
-
-def sample_format(leaf: Leaf) -> tuple[tuple[int, int, int], torch.dtype] | None:
-    """The shape and dtype of every image of the leaf, if one pass of the kernel makes them."""
-    only = leaf.plan.single_pass
-    if only is None or leaf.options.exif_orientation:
-        return None
-    size = None if leaf.pixels is None else (leaf.pixels.shape[2], leaf.pixels.shape[1])
-    size = only.size_after(size)
-    return size and ((only.tone.channels, size[1], size[0]), only.tone.values.dtype)
+def maker_of(leaf: Leaf) -> RowMaker:
+    assert leaf.row_maker is not None
+    return leaf.row_maker
 
 
 class BatchedRoute(Route):
@@ -61,13 +48,12 @@ class BatchedRoute(Route):
         self._maps_targets = any(leaf.target_transform is not None for leaf in catalog.leaves)
         self._settings = catalog.settings() if has_init else None
         self.runs_user_code = self._collates or self._maps_targets or has_init
-        described = sample_format(catalog.leaves[0])
-        assert described is not None
-        self._shape, self._dtype = described
-        tones = [pass_of(leaf).tone for leaf in catalog.leaves]
-        alike = all(tone.table.tobytes() == tones[0].table.tobytes() for tone in tones)
-        self._values = tones[0].values if alike else None
-        self._programs = {leaf: assemble(pass_of(leaf).program()) for leaf in catalog.leaves}
+        makers = [maker_of(leaf) for leaf in catalog.leaves]
+        self.may_hold_gil = self.may_hold_gil or not all(each.is_one_call for each in makers)
+        self._shape, self._dtype = makers[0].format
+        # The device can look the values up only if a level means the same in every row.
+        tables = {None if each.eraser else each.tone.table.tobytes() for each in makers}
+        self._values = makers[0].tone.values if len(tables) == 1 and None not in tables else None
 
     def begin(self, worker: Worker) -> None:
         if self._maps_targets or self._settings:
@@ -99,9 +85,22 @@ class BatchedRoute(Route):
         """Sets `batch.targets`, and returns the pieces of work that fill its images."""
         raise NotImplementedError
 
-    def _recipe(self, leaf: Leaf, batch: Batch) -> Recipe:
-        table = IDENTITY_TABLE if batch.images.holds_levels else pass_of(leaf).tone.table
-        return Recipe(self._programs[leaf], table, leaf.options.reduced_decode)
+    def _make_rows(
+        self, worker: Worker, batch: Batch, leaf: Leaf, start: int, sources: Any
+    ) -> Progress:
+        worker.check_stopping()
+        progress = Progress()
+
+        def name_of(offset: int) -> str:
+            return self._name(batch.indices[start + offset])
+
+        worker.doing = lambda: f"loading {name_of(int(progress[Progress.CURRENT]))}"
+        out = batch.images.array()[start : start + len(sources)]
+        chunk = Chunk(sources, out, name_of, batch.key, start, progress, batch.images.holds_levels)
+        for offset, error in maker_of(leaf).make(chunk):
+            progress[Progress.CURRENT] = offset
+            self._fail(batch, start + offset, error)
+        return progress
 
     def _name(self, index: Any) -> str:
         return name_sample(index, self._catalog.path_of(index))
@@ -166,4 +165,4 @@ class BatchedRoute(Route):
         return loaded
 
     def _as_sample(self, image: torch.Tensor, index: Any) -> torch.Tensor:
-        return pass_of(self._catalog.locate(index)[0]).tone.as_sample(image)
+        return maker_of(self._catalog.locate(index)[0]).tone.as_sample(image)

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ..vision.operations import assemble
 from ..vision.plan import Plan, make_plan
 from ..vision.translation import flatten, known_name
 from .leaves import Kind, Leaf, is_unmodified, path_in, recognise
@@ -85,9 +84,13 @@ def _settings_of(leaf: Leaf) -> Any:
     length = len(leaf.dataset)
     if leaf.kind is Kind.TENSORS:
         return [(tensor.shape, tensor.dtype) for tensor in leaf.dataset.tensors]
-    if only := leaf.plan.single_pass:
-        transform: Any = assemble(only.program()), only.tone.table.tobytes()
-    else:
-        transform = [repr(step) for step in flatten(leaf.dataset.transform) if known_name(step)]
+    transform = [repr(step) for step in flatten(leaf.dataset.transform) if known_name(step)]
     ends = [leaf.record(end)[0] for end in (0, -1)] if length and leaf.kind is Kind.FILES else []
-    return length, ends, transform, leaf.options, leaf.target_transform is None
+    return (
+        length,
+        ends,
+        transform,
+        [*map(str, leaf.plan.stages)],
+        leaf.options,
+        leaf.target_transform is None,
+    )

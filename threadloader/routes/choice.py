@@ -6,10 +6,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 
-from ..vision.stages import AsWritten
 from .arrays import PixelsRoute, TensorsRoute
 from .base import Epoch, Route
-from .batched import sample_format
 from .catalog import Catalog
 from .images import ImagesRoute
 from .leaves import FUSE_ADVICE, Kind
@@ -109,17 +107,13 @@ def _obstacle_to_whole_batches(catalog: Catalog, batched: bool) -> tuple[str, st
     for leaf in catalog.leaves:
         if leaf.kind is Kind.OPAQUE:
             return leaf.obstacle, leaf.advice
-        if any(isinstance(stage, AsWritten) for stage in leaf.plan.stages):
+        if not leaf.plan.is_all_native:
             return "some steps run as written", "replace them with steps that the kernel knows"
     if any(leaf.kind is not Kind.FILES for leaf in catalog.leaves) and _concatenates(
         catalog.dataset
     ):
         return "data in memory is concatenated", "join the arrays into one dataset"
-    if any(leaf.options.exif_orientation for leaf in catalog.leaves):
-        return "exif_orientation is on", _MORE_WORKERS
-    if any(len(leaf.plan.stages) > 1 for leaf in catalog.leaves):
-        return "augmentations stand between its passes", _MORE_WORKERS
-    formats = {sample_format(leaf) for leaf in catalog.leaves}
+    formats = {leaf.row_maker and leaf.row_maker.format for leaf in catalog.leaves}
     if None in formats or len(formats) > 1:
         return "the samples need not be tensors of one size", "end with a crop and ToTensor"
     return None

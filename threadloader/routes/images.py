@@ -46,21 +46,8 @@ class ImagesRoute(BatchedRoute):
     def _fill(
         self, batch: Batch, leaf: Any, start: int, paths: list[str], worker: Worker
     ) -> dict[str, float]:
-        worker.check_stopping()
-        progress = Progress()
-
-        def name_of(offset: int) -> str:
-            return self._name(batch.indices[start + offset])
-
-        worker.doing = lambda: f"loading {name_of(int(progress[Progress.CURRENT]))}"
-        out = batch.images.array()[start : start + len(paths)]
         with profiled("images"):
-            failures = self._recipe(leaf, batch).render(
-                paths, out, name_of, batch.key, start, progress
-            )
-        for offset, error in failures:
-            progress[Progress.CURRENT] = offset
-            self._fail(batch, start + offset, error)
+            progress = self._make_rows(worker, batch, leaf, start, paths)
         return {
             "read": progress[Progress.READ],
             "decode": progress[Progress.DECODE],

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..vision import kernel
 from ..vision.decoding import Options
 from ..vision.picture import open_source
 from ..vision.plan import Plan
+from ..vision.rows import RowMaker
 from .base import name_sample
 
 _FOLDERS = {
@@ -58,6 +60,12 @@ class Leaf:
     @property
     def target_transform(self) -> Any:
         return None if self.kind in (Kind.TENSORS, Kind.OPAQUE) else self.dataset.target_transform
+
+    @cached_property
+    def row_maker(self) -> RowMaker | None:
+        """If the kernel can write this dataset's images straight into a batch."""
+        size = None if self.pixels is None else (self.pixels.shape[2], self.pixels.shape[1])
+        return RowMaker.of(self.plan, self.options, size)
 
     def record(self, index: Any) -> tuple[Any, Any]:
         """The path or the pixels, and the target before its transform."""

@@ -26,5 +26,10 @@ def run(
 def jpeg_size(data: bytes, max_pixels: float, /) -> tuple[int, int] | None:
     """Width and height, or None for a file that `run` would decline."""
 
+def recolour(
+    pixels: Any, out: Any, kind: int, amount: float, luma: tuple[int, ...], instruction_set: str, /
+) -> None:
+    """Changes the contrast, saturation or hue of contiguous RGB pixels. See csrc/colour.h."""
+
 def instruction_sets() -> list[str]:
     """Those that this processor runs, fastest first."""

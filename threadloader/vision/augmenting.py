@@ -1,6 +1,6 @@
 """The stages that augment a sample between two passes of the kernel, or after the last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .effects import kinds
-from .operations import InterpolationMode, levels_of
+from .operations import InterpolationMode, Size, levels_of
 from .picture import Picture, as_picture
 from .stages import KernelPass, Stage, name_of
 from .tone import Tone
@@ -66,6 +66,12 @@ class ErasePass:
         is_image = isinstance(value, torch.Tensor) and type(value).__name__ in ("Tensor", "Image")
         return self.drawer(value) if is_image and value.ndim == 3 else self.step(value)
 
+    def erase_in_place(self, images: torch.Tensor, row: int) -> None:
+        channels, height, width = images.shape[1:]
+        for effect in self.drawer._draw((width, height), channels):
+            assert isinstance(effect, kinds.Erase)
+            images[row, :, effect.rows, effect.columns] = effect.values
+
     def __str__(self) -> str:
         return f"native: {name_of(self.step)}"
 
@@ -86,6 +92,19 @@ class Fork:
     def __str__(self) -> str:
         branches = ("; ".join(map(str, branch)) for branch in self.branches if branch)
         return f"native: {name_of(self.step)} [{' | '.join(branches)}]"
+
+
+def size_through(stages: Iterable[Stage], size: Size | None) -> Size | None:
+    """The size of every result of native stages, given that of every input. None if they vary."""
+    for stage in stages:
+        if isinstance(stage, KernelPass):
+            size = stage.size_after(size)
+        elif isinstance(stage, Fork):
+            sizes = {size_through(branch, size) for branch in stage.branches}
+            size = sizes.pop() if len(sizes) == 1 else None
+        elif isinstance(stage, PixelPass) and getattr(stage.drawer, "expand", False):
+            size = None
+    return size
 
 
 def pixel_pass(step: Step, drawer: Augmentation, on_tensor: bool) -> PixelPass:

@@ -1,7 +1,6 @@
 """Reads and decodes image files through Pillow, with errors that name the file."""
 
 import io
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -94,21 +93,15 @@ def _open(data: bytes, may_hide_exif: bool = True) -> Image.Image:
         if is_jpeg and may_hide_exif:  # an older Pillow gives up on some damaged EXIF
             return _open(data.replace(b"Exif\0\0", bytes(6), 1), may_hide_exif=False)
         raise UnidentifiedImageError("cannot identify image file") from None
-    except Image.DecompressionBombError:  # Pillow's message gives twice the limit
-        raise _too_many_pixels("it has") from None
-    if file.width * file.height > (Image.MAX_IMAGE_PIXELS or math.inf):
-        raise _too_many_pixels(f"at {file.width} x {file.height} it has")
+    except Image.DecompressionBombError:
+        raise Image.DecompressionBombError(
+            f"it has more than the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0)} pixels; "
+            "raise PIL.Image.MAX_IMAGE_PIXELS, which is half that, if you trust the file"
+        ) from None
     if is_jpeg:
         # libjpeg cannot pause an arithmetic-coded file between two of Pillow's blocks.
         file.decodermaxblock = len(data)
     return file
-
-
-def _too_many_pixels(subject: str) -> Exception:
-    return Image.DecompressionBombError(
-        f"{subject} more than the limit of {Image.MAX_IMAGE_PIXELS} pixels; "
-        "raise PIL.Image.MAX_IMAGE_PIXELS if you trust the file"
-    )
 
 
 def _has_too_many_scans(data: bytes) -> bool:

@@ -73,9 +73,34 @@ def warn_if_missing() -> None:
         warnings.warn(MISSING, stacklevel=2)
 
 
+def _pixel_limit() -> float:
+    """Where Pillow refuses an image. At half of this it only warns."""
+    return 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
+
+
 def jpeg_size(data: bytes) -> tuple[int, int] | None:
     """Width and height, if the kernel can decode these bytes."""
-    return _kernel.jpeg_size(data, Image.MAX_IMAGE_PIXELS or math.inf)
+    return _kernel.jpeg_size(data, _pixel_limit())
+
+
+class Recolouring(IntEnum):
+    """Mirrors csrc/simd.h."""
+
+    CONTRAST = 0
+    SATURATION = 1
+    HUE = 2
+
+
+# ITU-R 601 out of 65536. Pillow-SIMD, whose versions end in .postN, keeps one bit less.
+_LUMA = (19596, 38470, 7470) if "post" in Image.__version__ else (19595, 38470, 7471)
+_MOST_AMOUNT = 256  # a greater factor moves no level further
+
+
+def recolour(pixels: np.ndarray, kind: Recolouring, amount: float) -> np.ndarray:
+    """Contiguous RGB pixels after that change, as torchvision makes it on a PIL image."""
+    out = np.empty_like(pixels)
+    _kernel.recolour(pixels, out, kind, min(amount, _MOST_AMOUNT), _LUMA, INSTRUCTION_SET)
+    return out
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +142,10 @@ class Recipe:
                 failures.append((offset, kind(f"cannot transform {name_of(offset)}: {reason}")))
         return failures
 
-    def render_pixels(
+    def render_grey(
         self, pixels: np.ndarray, out: np.ndarray, name_of: Callable[[int], str], key: int
     ) -> list[tuple[int, Exception]]:
-        """Like `render`, for RGB images (N, H, W, 3), or grey ones (N, H, W) that stay grey."""
-        if pixels.ndim == 4:
-            return self.render(list(pixels), out, name_of, key)
+        """Like `render`, for grey images of shape (N, H, W) and an `out` of one channel."""
         if not self.program:
             self.table[0].take(pixels, out=out[:, 0], mode="wrap")  # "raise" would buffer
             return []
@@ -161,7 +184,7 @@ class Recipe:
             self.table,
             key,
             position,
-            Image.MAX_IMAGE_PIXELS or math.inf,
+            _pixel_limit(),
             self.reduced_decode,
             INSTRUCTION_SET,
             progress,

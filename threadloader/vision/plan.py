@@ -34,17 +34,23 @@ class Plan:
         return any(not isinstance(stage, AsWritten) for stage in self.stages)
 
     @property
-    def single_pass(self) -> KernelPass | None:
-        """The one call of the kernel that goes all the way to a tensor, if there is one."""
-        match self.stages:
-            case (KernelPass() as only,) if only.tone.makes_tensor:
-                return only
-        return None
+    def is_all_native(self) -> bool:
+        """Whether every image stays RGB, and none of the user's code runs."""
+        return all(map(_is_native, self.stages))
 
     def __call__(self, value: Any) -> Any:
         for stage in self.stages:
             value = stage(value)
         return as_written(value)
+
+
+def _is_native(stage: Stage) -> bool:
+    match stage:
+        case AsWritten() | PixelPass(drawer=Grayscale(num_output_channels=1)):
+            return False
+        case Fork():
+            return all(_is_native(inner) for branch in stage.branches for inner in branch)
+    return True
 
 
 def make_plan(transform: Step | None, channels: int = 3) -> Plan:

@@ -58,6 +58,15 @@ class KernelPass:
         return value
 
     def _render(self, picture: Picture) -> Any:
+        out = self.render(picture, self.tone.table)
+        if self.tone.makes_tensor:
+            return self.tone.as_sample(self.tone.as_tensor(out))
+        return picture.with_pixels(out.transpose(1, 2, 0))
+
+    def render(
+        self, picture: Picture, table: np.ndarray, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The picture's levels, moved and looked up in `table`, with shape (3, H, W)."""
         size, program = picture.size, [*picture.prefix]
         for move, on_tensor in self.moves:
             for operation in move._draw(*size):
@@ -65,17 +74,14 @@ class KernelPass:
                 program.append(operation.encode(on_tensor))
         if min(size) < 1:
             raise ValueError(f"cannot transform {picture.name}: its size would be {size}")
-        table = self.tone.table
-        if self.tone.makes_tensor:
+        if out is None and self.tone.makes_tensor:
             out = np.empty((3, size[1], size[0]), table.dtype)
-        else:
+        elif out is None:
             out = np.empty((size[1], size[0], 3), table.dtype).transpose(2, 0, 1)
         recipe = Recipe(assemble(program), table, picture.options.reduced_decode)
         for _, error in recipe.render([picture.source], out[None], lambda _: picture.name):
             raise error
-        if self.tone.makes_tensor:
-            return self.tone.as_sample(self.tone.as_tensor(out))
-        return picture.with_pixels(out.transpose(1, 2, 0))
+        return out
 
     def __str__(self) -> str:
         return f"native: {', '.join(map(name_of, self.steps)) or 'back to a tensor'}"

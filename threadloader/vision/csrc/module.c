@@ -104,6 +104,9 @@ static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *
     output->values = out->buf;
     output->table = table->buf;
     output->value_bytes = (int)bytes;
+    output->is_identity = bytes == 1;
+    for (int i = 0; output->is_identity && i < 3 * 256; i++)
+        output->is_identity = ((const uint8_t *)table->buf)[i] == i % 256;
     return require(is_aligned(out, bytes) && is_aligned(table, bytes), "out or table is unaligned") &&
            require(recipe->width > 0 && recipe->height > 0 &&
                        3.0 * bytes * recipe->width * recipe->height * count == (double)out->len,
@@ -201,6 +204,33 @@ static PyObject *jpeg_size(PyObject *Py_UNUSED(module), PyObject *arguments)
     return size;
 }
 
+static PyObject *recolour(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    Py_buffer pixels, out;
+    Recolouring how;
+    int kind, *luma = how.luma;
+    const char *name;
+    if (!PyArg_ParseTuple(arguments, "y*w*if(iii)s", &pixels, &out, &kind, &how.amount, &luma[0],
+                          &luma[1], &luma[2], &name))
+        return NULL;
+    const Simd *simd = find_simd(name);
+    bool valid = require(simd, "this processor does not have that instruction set") &&
+                 require(pixels.len == out.len && out.len % 3 == 0, "out does not suit the pixels") &&
+                 require(kind >= 0 && kind < RECOLOUR_COUNT && how.amount >= 0 && how.amount <= 1e6f &&
+                             luma[0] >= 0 && luma[1] >= 0 && luma[2] >= 0 &&
+                             (int64_t)luma[0] + luma[1] + luma[2] <= 65536,
+                         "an argument is out of range");
+    if (valid) {
+        how.kind = kind;
+        Py_BEGIN_ALLOW_THREADS
+        simd->recolour(out.buf, pixels.buf, (size_t)out.len / 3, how);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&pixels);
+    PyBuffer_Release(&out);
+    return valid ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments))
 {
     PyObject *names = PyList_New(0);
@@ -218,6 +248,7 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
+    {"recolour", recolour, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -65,6 +65,10 @@ static Status load_pixels(Work *work, const Source *source)
     for (int y = 0; y < part.height; y++) {
         const uint8_t *row = source->data + (part.y + y) * source->strides[0] + part.x * column;
         uint8_t *out = row_of(&work->image, y);
+        if (column == 3 && channel == 1) {
+            work->recipe->simd->widen(out, row, part.width);
+            continue;
+        }
         for (int x = 0; x < part.width; x++, out += PIXEL_BYTES) {
             const uint8_t *in = row + x * column;
             uint8_t red = in[0], green = in[channel], blue = in[2 * channel];

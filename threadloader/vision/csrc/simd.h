@@ -31,7 +31,15 @@ typedef struct {
     const void *table; /* [3][256] values */
     int value_bytes;   /* 1, 2, 4 or 8 */
     bool channels_last;
+    bool is_identity; /* the table holds each level as one byte, unchanged */
 } Output;
+
+/* Mirrored by Recolouring in kernel.py. */
+typedef struct {
+    enum { RECOLOUR_CONTRAST, RECOLOUR_SATURATION, RECOLOUR_HUE, RECOLOUR_COUNT } kind;
+    float amount; /* a factor, or steps of an 8-bit hue */
+    int luma[3];  /* the weights of red, green and blue, out of 65536 */
+} Recolouring;
 
 typedef struct {
     const char *name;
@@ -39,13 +47,19 @@ typedef struct {
     void (*blend)(const Image *to, const Image *from, const Taps *taps);
     void (*transpose)(const Image *to, const Image *from);
     void (*mirror)(const Image *to, const Image *from);
+    /* Spreads `count` pixels of three bytes each out to four. */
+    void (*widen)(uint8_t *to, const uint8_t *from, int count);
     void (*store)(const Output *to, const Image *from);
+    /* For `count` pixels of three bytes each. */
+    void (*recolour)(uint8_t *to, const uint8_t *from, size_t count, Recolouring how);
 } Simd;
 
 void blend_scalar(const Image *to, const Image *from, const Taps *taps);
 void transpose_scalar(const Image *to, const Image *from);
 void mirror_scalar(const Image *to, const Image *from);
+void widen_scalar(uint8_t *to, const uint8_t *from, int count);
 void store_scalar(const Output *to, const Image *from);
+void recolour_scalar(uint8_t *to, const uint8_t *from, size_t count, Recolouring how);
 
 /* Each is NULL where this processor cannot run it. */
 const Simd *simd_scalar(void);

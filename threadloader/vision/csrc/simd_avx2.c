@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #include <string.h>
 
+#include "colour.h"
+
 /* Only these functions use AVX2, so the module still loads on a processor without it. */
 #define AVX2 __attribute__((target("avx2")))
 #define LANES 8
@@ -120,9 +122,55 @@ AVX2 static void mirror(const Image *to, const Image *from)
     }
 }
 
+AVX2 static void widen(uint8_t *to, const uint8_t *from, int count)
+{
+    if (count < LANES) {
+        widen_scalar(to, from, count);
+        return;
+    }
+    /* The second half is loaded four bytes early, so that it ends where the pixels do. */
+    const __m256i spaced = _mm256_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1, 4,
+                                            5, 6, -1, 7, 8, 9, -1, 10, 11, 12, -1, 13, 14, 15, -1);
+    FOR_EACH_BLOCK(x, count, LANES) {
+        const uint8_t *in = from + (ptrdiff_t)x * 3;
+        __m256i bytes = _mm256_loadu2_m128i((const __m128i *)(in + 8), (const __m128i *)in);
+        put(to, x, _mm256_shuffle_epi8(bytes, spaced));
+    }
+}
+
+AVX2 static void store_levels(uint8_t *to, const Image in)
+{
+    const __m256i packed = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+    const __m256i joined = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 7);
+    for (int y = 0; y < in.height; y++, to += (ptrdiff_t)in.width * 3) {
+        FOR_EACH_BLOCK(x, in.width, LANES) {
+            __m256i bytes = _mm256_shuffle_epi8(load(row_of(&in, y), x), packed);
+            bytes = _mm256_permutevar8x32_epi32(bytes, joined);
+            uint8_t *out = to + (ptrdiff_t)x * 3;
+            _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(bytes));
+            _mm_storel_epi64((__m128i *)(out + 16), _mm256_extracti128_si256(bytes, 1));
+        }
+    }
+}
+
+/* Looking values up with gathers was measured to be no faster than the scalar loop. */
+AVX2 static void store(const Output *to, const Image *from)
+{
+    if (to->is_identity && to->channels_last && from->width >= LANES)
+        store_levels(to->values, *from);
+    else
+        store_scalar(to, from);
+}
+
+AVX2 static void recolour(uint8_t *to, const uint8_t *from, size_t count, Recolouring how)
+{
+    recolour_pixels(to, from, count, how);
+}
+
 const Simd *simd_avx2(void)
 {
-    static const Simd simd = {"avx2", blend, transpose, mirror, store_scalar};
+    static const Simd simd = {"avx2", blend, transpose, mirror, widen, store, recolour};
     return __builtin_cpu_supports("avx2") ? &simd : NULL;
 }
 

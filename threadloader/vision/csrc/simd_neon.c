@@ -92,8 +92,10 @@ static void mirror(const Image *to, const Image *from)
 
 const Simd *simd_neon(void)
 {
-    /* NEON has no gather, so the table lookups of the store stay scalar. */
-    static const Simd simd = {"neon", blend, transpose, mirror, store_scalar};
+    /* NEON has no gather, so the store stays scalar. The compiler vectorises the other two. */
+    static const Simd simd = {
+        "neon", blend, transpose, mirror, widen_scalar, store_scalar, recolour_scalar,
+    };
     return &simd;
 }
 

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "colour.h"
+
 #define BLOCK_BYTES 64
 
 void blend_scalar(const Image *to, const Image *from, const Taps *taps)
@@ -41,6 +43,12 @@ void mirror_scalar(const Image *to, const Image *from)
                    PIXEL_BYTES);
 }
 
+void widen_scalar(uint8_t *restrict to, const uint8_t *restrict from, int count)
+{
+    for (int x = 0; x < count; x++, to += PIXEL_BYTES, from += 3)
+        to[0] = from[0], to[1] = from[1], to[2] = from[2], to[3] = 0;
+}
+
 #define STORE(Value, pixel_step, channel_step)                                                     \
     for (int y = 0; y < height; y++) {                                                             \
         const Value *restrict table = to->table;                                                   \
@@ -74,8 +82,16 @@ void store_scalar(const Output *to, const Image *from)
     }
 }
 
+void recolour_scalar(uint8_t *to, const uint8_t *from, size_t count, Recolouring how)
+{
+    recolour_pixels(to, from, count, how);
+}
+
 const Simd *simd_scalar(void)
 {
-    static const Simd simd = {"scalar", blend_scalar, transpose_scalar, mirror_scalar, store_scalar};
+    static const Simd simd = {
+        "scalar",     blend_scalar, transpose_scalar, mirror_scalar,
+        widen_scalar, store_scalar, recolour_scalar,
+    };
     return &simd;
 }

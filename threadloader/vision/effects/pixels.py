@@ -1,4 +1,4 @@
-"""Carries out an effect on contiguous uint8 pixels of shape (H, W, 3), through OpenCV.
+"""Carries out an effect on contiguous uint8 pixels of shape (H, W, 3), mostly through OpenCV.
 
 The pixels stand for a PIL image or for a tensor, which torchvision rounds differently. They may be
 the user's own array, so nothing here writes to them.
@@ -6,13 +6,13 @@ the user's own array, so nothing here writes to them.
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 import cv2
 import numpy as np
 import torch
 from PIL import Image
 
+from ..kernel import Recolouring, recolour
 from . import kinds, pixel_warps, tensors
 
 _LEVELS = np.arange(256, dtype=np.uint8)
@@ -29,13 +29,13 @@ def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarr
     match effect:
         case kinds.Brightness(factor):
             return _blend(pixels, 0, factor)
+        case kinds.Contrast(factor) if not on_tensor:
+            return recolour(pixels, Recolouring.CONTRAST, factor)
+        case kinds.Saturation(factor) if not on_tensor:
+            return recolour(pixels, Recolouring.SATURATION, factor)
         case kinds.Contrast(factor):
             mean = cv2.sumElems(_luma(pixels, on_tensor))[0] / (pixels.size // 3)
-            return (
-                _blend_level(pixels, mean, factor)
-                if on_tensor
-                else _blend(pixels, int(mean + 0.5), factor)
-            )
+            return _blend_level(pixels, mean, factor)
         case kinds.Saturation(factor):
             return _blend(pixels, cv2.merge([_luma(pixels, on_tensor)] * 3), factor)
         case kinds.Sharpness(factor):
@@ -43,7 +43,7 @@ def apply(effect: kinds.Effect, pixels: np.ndarray, on_tensor: bool) -> np.ndarr
         case kinds.Hue(turns) if on_tensor:
             return _in_bands(_turn_hue_in_floats, pixels, turns)
         case kinds.Hue():
-            return _in_bands(_turn_hue, pixels, effect.steps)
+            return recolour(pixels, Recolouring.HUE, effect.steps)
         case kinds.Gray(channels):
             gray = _luma(pixels, on_tensor)
             return gray if channels == 1 else cv2.merge([gray] * 3)
@@ -122,35 +122,6 @@ def _smooth(pixels: np.ndarray) -> np.ndarray:
     smooth[[0, -1]] = pixels[[0, -1]]
     smooth[:, [0, -1]] = pixels[:, [0, -1]]
     return smooth
-
-
-@cache
-def _pillow_hsv_tables() -> tuple[np.ndarray, np.ndarray]:
-    """Pillow's hue by red and green less blue, and its saturation by the outer two channels.
-
-    OpenCV rounds both where Pillow truncates, and one step of hue is up to 6 levels.
-    """
-
-    def converted(*planes: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(np.dstack(planes).astype(np.uint8)).convert("HSV"))
-
-    red, green = np.mgrid[-255:256, -255:256]  # hue depends only on these differences
-    blue = -np.minimum(np.minimum(red, green), 0)
-    one, other = np.mgrid[:256, :256]
-    hues, saturations = converted(red + blue, green + blue, blue), converted(one, other, other)
-    return hues[..., 0].flatten(), saturations[..., 1].flatten()
-
-
-def _turn_hue(pixels: np.ndarray, steps: int) -> np.ndarray:
-    hues, saturations = _pillow_hsv_tables()
-    red, green, blue = cv2.split(pixels)
-    red_gap, green_gap = (cv2.subtract(plane, blue, dtype=cv2.CV_16S) for plane in (red, green))
-    places: np.ndarray = cv2.addWeighted(red_gap, 511, green_gap, 1, 255 * 512, dtype=cv2.CV_32S)
-    hue = hues.take(places)
-    hue += np.uint8(steps)
-    most, least = cv2.max(cv2.max(red, green), blue), cv2.min(cv2.min(red, green), blue)
-    saturation = saturations.take(cv2.merge([most, least]).view(np.uint16)[..., 0])
-    return cv2.cvtColor(cv2.merge([hue, saturation, most]), cv2.COLOR_HSV2RGB_FULL)
 
 
 def _turn_hue_in_floats(pixels: np.ndarray, turns: float) -> np.ndarray:

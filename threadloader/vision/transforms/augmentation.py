@@ -65,7 +65,7 @@ class ColorJitter(Augmentation):
         self.hue = _jitter_span("hue", hue)
 
     def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
-        order = torch.randperm(4, device="cpu").tolist()
+        order = draws.permutation(4)
         effects = [
             span and kind(draws.uniform(*span))
             for kind, span in (
@@ -222,7 +222,7 @@ class RandomErasing(Augmentation):
 
     def _draw_values(self, channels: int, rows: int, columns: int) -> torch.Tensor:
         if isinstance(self.value, str):
-            return torch.empty(channels, rows, columns, dtype=torch.float32, device="cpu").normal_()
+            return draws.normal(channels, rows, columns)
         values = self.value if isinstance(self.value, Sequence) else [self.value]
         if len(values) not in (1, channels):
             raise ValueError(f"value={self.value!r} does not suit an image of {channels} channels")

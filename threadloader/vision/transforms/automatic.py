@@ -154,8 +154,8 @@ class AutoAugment(FromMenu):
         pairs = sub_policies(AutoAugmentPolicy(self.policy))
         pair = pairs[draws.up_to(len(pairs) - 1)]
         if not self._draws_as_v2:  # v1 draws for both operations first, whether it needs to or not
-            rolls = torch.rand(2, device="cpu").tolist()
-            signs = torch.randint(2, (2,), device="cpu").tolist()
+            rolls = [draws.uniform(0, 1) for _ in pair]
+            signs = [draws.up_to(1) for _ in pair]
         effects = []
         for place, (name, p, strength) in enumerate(pair):
             if not (draws.chance(p) if self._draws_as_v2 else rolls[place] < p):

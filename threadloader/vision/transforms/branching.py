@@ -1,7 +1,6 @@
 """Transforms that decide at random which other transforms run."""
 
 import math
-import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,7 +61,4 @@ class RandomChoice(Branching):
         return [[transform] for transform in self.transforms]
 
     def _draw(self) -> int:
-        count = len(self.transforms)
-        if not self._draws_as_v2:  # the one transform for which v1 uses Python's generator
-            return random.choices(range(count), self.p)[0]
-        return int(torch.multinomial(torch.tensor(self.p or [1.0] * count, device="cpu"), 1))
+        return draws.pick(len(self.transforms), self.p, self._draws_as_v2)

@@ -1,16 +1,46 @@
-"""The calls to torch's generator that torchvision makes. Each takes as much from it as theirs."""
+"""The random numbers behind every transform.
 
+Normally each function makes the call to torch's generator that torchvision makes, and takes as
+much from it. Inside `keyed` they have the same distributions, cost far less, and touch no state
+that another thread can see.
+"""
+
+import math
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
 import torch
 
 
+class _Source(threading.local):
+    keyed: random.Random | None = None
+
+
+_source = _Source()
+
+
+@contextmanager
+def keyed(seed: int) -> Iterator[None]:
+    before, _source.keyed = _source.keyed, random.Random(seed)
+    try:
+        yield
+    finally:
+        _source.keyed = before
+
+
 def uniform(low: float, high: float) -> float:
+    if _source.keyed:
+        return _source.keyed.uniform(low, high)
     return torch.empty(1, device="cpu").uniform_(low, high).item()
 
 
 def log_uniform(low: float, high: float) -> float:
-    """With the logarithms and the exponential in float32, as the result decides roundings."""
+    if _source.keyed:
+        return math.exp(uniform(math.log(low), math.log(high)))
+    # With the logarithms and the exponential in float32, as the result decides roundings.
     return torch.empty(1, device="cpu").uniform_(*_logarithms(low, high)).exp().item()
 
 
@@ -20,8 +50,27 @@ def _logarithms(low: float, high: float) -> list[float]:
 
 
 def up_to(most: int) -> int:
+    if _source.keyed:
+        return _source.keyed.randint(0, most)
     return int(torch.randint(0, most + 1, (), device="cpu"))
 
 
 def chance(p: float) -> bool:
-    return torch.rand(1, device="cpu").item() < p
+    return uniform(0, 1) < p
+
+
+def permutation(count: int) -> list[int]:
+    if _source.keyed:
+        return _source.keyed.sample(range(count), count)
+    return torch.randperm(count, device="cpu").tolist()
+
+
+def pick(count: int, weights: Sequence[float] | None, as_v2: bool) -> int:
+    if _source.keyed or not as_v2:  # the one draw for which v1 uses Python's generator
+        return (_source.keyed or random).choices(range(count), weights)[0]
+    return int(torch.multinomial(torch.tensor(weights or [1.0] * count, device="cpu"), 1))
+
+
+def normal(*shape: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(up_to(1 << 62)) if _source.keyed else None
+    return torch.empty(shape, dtype=torch.float32, device="cpu").normal_(generator=generator)

@@ -1,0 +1,100 @@
+"""Augmented recipes that are written straight into the batch, with draws of their own."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, default_collate
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from tests.loaders import seed_everything
+from tests.pictures import RESIZE_SLACK, assert_same_pixels, make_folder
+from threadloader import DataLoader
+
+pytest.importorskip("cv2")
+
+DRAWS = 500
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_folder(tmp_path_factory.mktemp("photos"))
+
+
+def whole(dataset, **options):
+    loader = DataLoader(dataset, 50, **options)
+    assert "straight into the batch" in loader.explain()
+    return torch.cat([images for images, _ in loader])
+
+
+def one_by_one(dataset):
+    return default_collate([dataset[index] for index in range(len(dataset))])[0]
+
+
+FIXED = [
+    lambda T: [T.ColorJitter(hue=(0.1, 0.1)), T.Resize((20, 24)), T.ToTensor()],
+    lambda T: [T.Resize(30), T.RandomRotation((9, 9), expand=True), T.CenterCrop(24), T.ToTensor()],
+    lambda T: [T.CenterCrop(32), T.RandomApply([T.Pad(2)], 1), T.CenterCrop(35), T.PILToTensor()],
+    lambda T: [T.CenterCrop(32), T.RandomSolarize(99, 1), T.ToTensor(), T.RandomErasing(0)],
+]
+
+
+@pytest.mark.parametrize("layout", [None, torch.channels_last])
+@pytest.mark.parametrize("T", [v1, v2])
+@pytest.mark.parametrize("steps", FIXED)
+def test_fixed_parameters_give_torchvisions_pixels(folder, steps, T, layout):
+    dataset = ImageFolder(folder, T.Compose(steps(T)))
+    ours = whole(dataset, num_workers=2, memory_format=layout)
+    assert_same_pixels(ours, one_by_one(dataset), RESIZE_SLACK)
+
+
+def test_sizes_that_may_vary_go_sample_by_sample(folder):
+    for step in (v1.RandomRotation(9, expand=True), v1.RandomApply([v1.Pad(1)]), v1.Grayscale()):
+        dataset = ImageFolder(folder, v1.Compose([v1.CenterCrop(20), step, v1.ToTensor()]))
+        assert "sample by sample" in DataLoader(dataset).explain()
+        assert len(list(DataLoader(dataset))) == len(dataset)
+
+
+RANDOM = {
+    "jitter": lambda T: [T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.ToTensor()],
+    "rand": lambda T: [T.RandAugment(), T.ToTensor()],
+    "auto": lambda T: [T.AutoAugment(), T.ToTensor()],
+    "choice": lambda T: [
+        T.RandomChoice([T.Grayscale(3), T.RandomAffine(40)], [1, 3]),
+        T.ToTensor(),
+    ],
+    "crop after": lambda T: [T.RandomGrayscale(0.3), T.RandomResizedCrop(8), T.ToTensor()],
+    "erasing": lambda T: [T.ToTensor(), T.RandomErasing(0.7, value="random")],
+}
+
+
+def largest_gap(ours, theirs):
+    """The two-sample Kolmogorov-Smirnov statistic."""
+    both = np.concatenate([ours, theirs])
+    shares = (np.searchsorted(np.sort(each), both, "right") / len(each) for each in (ours, theirs))
+    return np.abs(np.subtract(*shares)).max()
+
+
+@pytest.mark.parametrize("T", [v1, v2])
+@pytest.mark.parametrize("name", RANDOM)
+def test_draws_have_torchvisions_distribution_whatever_the_workers(folder, name, T):
+    transform = T.Compose([T.CenterCrop(16), *RANDOM[name](T)])
+    dataset = Subset(ImageFolder(folder, transform), [0] * DRAWS)
+    seed_everything(0)
+    ours, theirs = whole(dataset), one_by_one(dataset)
+    seed_everything(0)
+    assert torch.equal(ours, whole(dataset, num_workers=3))
+    for measure in (torch.mean, torch.std, lambda x, dim: x[:, 0, :4].mean((1, 2))):
+        values = (measure(each, dim=(1, 2, 3)).numpy().round(4) for each in (ours, theirs))
+        assert largest_gap(*values) < 2.2 * (2 / DRAWS) ** 0.5  # p < 0.0002
+
+
+def test_a_bad_file_is_skipped_without_touching_its_neighbours(tmp_path):
+    for first in ([v1.CenterCrop(16), v1.RandAugment()], [v1.RandAugment(), v1.CenterCrop(16)]):
+        dataset = ImageFolder(make_folder(tmp_path), v1.Compose([*first, v1.ToTensor()]))
+        expected = whole(dataset, seed=0)
+        dataset.samples[4] = (str(tmp_path / "gone.jpg"), 0)
+        assert torch.equal(whole(dataset, seed=0, on_error="skip"), expected[np.arange(24) != 4])
+        with pytest.raises(FileNotFoundError, match=r"gone.jpg \(index 4\)"):
+            whole(dataset)
