@@ -7,7 +7,7 @@ import pytest
 from tests.loaders import Samples, assert_matches_fork, draw, eventually
 from threadloader.engine import pacing
 from threadloader.engine.jobs import Job, Part
-from threadloader.engine.pacing import Pace
+from threadloader.engine.pacing import ON_DEMAND
 from threadloader.engine.pool import Pool
 
 
@@ -49,7 +49,7 @@ def test_a_worker_is_released_on_its_own_thread(pool):
     assert [pool.workers[1].released_on] == job.results
 
 
-@pytest.mark.parametrize("pace", [Pace.ONE, Pace.ON_DEMAND])
+@pytest.mark.parametrize("pace", [1, ON_DEMAND])
 def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace):
     events = []
 
@@ -64,13 +64,25 @@ def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace):
     for job in jobs:
         pool.submit(job)
     finish(pool, jobs[1])
-    if pace is Pace.ON_DEMAND:
+    if pace == ON_DEMAND:
         assert not eventually(lambda: len(events) > 4, 0.1)
     finish(pool, jobs[5])
     assert events == sorted([*range(6)] * 2)
 
 
+def test_a_pace_of_two_runs_two_at_once(pool):
+    barrier, running, most = threading.Barrier(2), [], []
+
+    def run(worker):
+        running.append(worker), barrier.wait(20), most.append(len(running))
+        time.sleep(0.002), barrier.wait(20), running.remove(worker)
+
+    pool.set_pace(2)
+    pool.submit(job := Job([Part(run)] * 6))
+    assert finish(pool, job).error is None and max(most) == 2
+
+
 def test_the_pace_never_changes_the_batches(monkeypatch):
-    paces = iter([*Pace] * 99)
+    paces = iter([3, 2, 1, ON_DEMAND] * 99)
     monkeypatch.setattr(pacing.Pacer, "observe", lambda *_: next(paces))
     assert_matches_fork(lambda: Samples(60, draw), num_workers=3, shuffle=True)

@@ -9,22 +9,21 @@ from torchvision.datasets import ImageFolder
 from tests.loaders import Samples
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader
-from threadloader.engine.pacing import Pace
 from threadloader.engine.statistics import Tally
 
 
 @pytest.mark.parametrize(
     "waited, cpu, stages, pace, bound_by, word",
     [
-        (0.1, 39, {}, Pace.ALL, None, "keeps up"),
-        (9, 1, {"load": 40}, Pace.ALL, "storage", "storage"),
-        (9, 10, {"load": 40}, Pace.ALL, "gil", "GIL"),
-        (9, 39, {"load": 40}, Pace.ALL, "decoding", "decoding"),
-        (9, 20, {"load": 40}, Pace.ALL, "decoding", "decoding"),
-        (9, 39, {"load": 40}, Pace.ONE, "gil", "one worker at a time"),
-        (9, 10, {"read": 30, "decode": 10}, Pace.ALL, "storage", "storage"),
-        (9, 10, {"read": 1, "decode": 39}, Pace.ALL, "decoding", "decoding"),
-        (9, 10, {"transfer": 6}, Pace.ALL, "transfer", "transfer"),
+        (0.1, 39, {}, 4, None, "keeps up"),
+        (9, 1, {"load": 40}, 4, "storage", "storage"),
+        (9, 10, {"load": 40}, 4, "gil", "GIL"),
+        (9, 39, {"load": 40}, 4, "decoding", "decoding"),
+        (9, 20, {"load": 40}, 4, "decoding", "decoding"),
+        (9, 39, {"load": 40}, 1, "gil", "only 1 may run"),
+        (9, 10, {"read": 30, "decode": 10}, 4, "storage", "storage"),
+        (9, 10, {"read": 1, "decode": 39}, 4, "decoding", "decoding"),
+        (9, 10, {"transfer": 6}, 4, "transfer", "transfer"),
     ],
 )
 def test_verdicts(waited, cpu, stages, pace, bound_by, word):

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.loaders import assert_matches_fork, assert_same
 from tests.pictures import MEAN, RESIZE_SLACK, STD, assert_same_pixels
 from tests.vision import recipes
 from threadloader import DataLoader
+from threadloader.routes import arrays
 
 
 def in_memory(kind, transform, target_transform=None, count=30):
@@ -105,6 +108,28 @@ def test_worker_init_fn_may_give_each_worker_other_tensors():
         dataset.tensors = (dataset.tensors[0] + worker,)
 
     assert_matches_fork(tensors, worker_init_fn=shift)
+
+
+@pytest.mark.parametrize(
+    "columns, seconds, first, last",
+    [(8, 0, True, True), (8, 0.03, True, False), (70_000, 0, False, False)],
+)
+def test_the_loop_gathers_a_batch_itself_only_while_that_is_quick(
+    monkeypatch, columns, seconds, first, last
+):
+    on_main, select = [], torch.index_select
+
+    def watched(*args, **kwargs):
+        on_main.append(threading.current_thread() is threading.main_thread())
+        clock[0] += seconds
+        return select(*args, **kwargs)
+
+    clock = [0.0]
+    monkeypatch.setattr(torch, "index_select", watched)
+    monkeypatch.setattr(arrays, "perf_counter", lambda: clock[0])
+    rows = torch.rand(12, columns)
+    batches = [batch for (batch,) in DataLoader(TensorDataset(rows), num_workers=2)]
+    assert torch.equal(torch.cat(batches), rows) and (on_main[0], on_main[-1]) == (first, last)
 
 
 def test_real_mnist(shared_data):

@@ -180,3 +180,17 @@ def test_wrong_arguments_are_refused(wrong):
     assert kernel._kernel.run(*right.values()) == []
     with pytest.raises((TypeError, ValueError)):
         kernel._kernel.run(*(right | wrong).values())
+
+
+def test_look_up_takes_buffers_that_fit_at_any_alignment_and_no_others():
+    rng = np.random.default_rng(0)
+    for count, width, extra in product((0, 1, 785), range(10), (0, 1)):
+        levels, table = rng.bytes(count), rng.bytes(256 * width + extra)
+        for slack in (0, 1):
+            out = unaligned(count * width + slack)
+            if width in (1, 2, 4, 8) and not extra and not slack:
+                kernel._kernel.look_up(levels, table, out)
+                assert bytes(out) == b"".join(table[i * width : (i + 1) * width] for i in levels)
+            else:
+                with pytest.raises(ValueError):
+                    kernel._kernel.look_up(levels, table, out)

@@ -52,6 +52,11 @@ class Job:
             self.errors[part] = error
         return perf_counter() - wall, thread_time() - cpu
 
+    def run_here(self, worker: Worker) -> None:
+        for part in range(len(self.parts)):
+            self.record(*self.run(part, worker, Exception))
+        self.parts = []
+
     def record(self, wall: float, cpu: float) -> None:
         self.busy_seconds += wall
         self.cpu_seconds += cpu

@@ -1,22 +1,18 @@
 """Lets fewer workers run where they only fight over the GIL.
 
-Only the time between batches counts. Time spent waiting in next() would mislead: contention
-lengthens the training step, and the wait falls to zero.
+A pace is the number of workers that may run at once. Only the time between batches decides it.
+Time spent waiting in next() would mislead: contention lengthens the training step, and the wait
+falls to zero.
 """
 
 from dataclasses import dataclass
-from enum import Enum
+
+ON_DEMAND = 0  # the pace of one worker that runs only while the training loop waits
 
 _SPAN_SECONDS = 0.05  # a measurement is at least this long
 _CLEAR_GAIN = 0.95  # a slower pace must take less than this share of the best time
-_HOPELESS = 1.3  # a trial that is this much slower than the best is cut short
+_HOPELESS = 1.3  # a pace that takes this many times the best time ends the search
 _HOLD_FACTOR = 30  # a decision stands for this many times as long as it took to reach
-
-
-class Pace(Enum):
-    ALL = "all workers"
-    ONE = "one worker at a time"
-    ON_DEMAND = "one worker, and only while the loop waits"
 
 
 @dataclass
@@ -34,72 +30,75 @@ class _Span:
 
 
 class Pacer:
-    """Measures ALL, then tries ONE and ON_DEMAND, keeps the fastest for a while, and repeats."""
+    """Measures all workers, then halves them until that is clearly worse or none is left. It keeps
+    the fastest pace for a while, and starts again."""
 
-    def __init__(self, window: int) -> None:
-        self.chosen = Pace.ALL
+    def __init__(self, workers: int, window: int) -> None:
+        self.workers = self.chosen = workers
         self._window = window
         self._hold_seconds = 0.0
-        self._start_round()
+        self._start_search()
 
-    def _start_round(self) -> None:
-        self._times: dict[Pace, float] = {}
-        self._round_seconds = 0.0
-        self._try(Pace.ALL)
+    def _start_search(self) -> None:
+        self._times: dict[int, float] = {}
+        self._search_seconds = 0.0
+        self._try(self.workers)
 
-    def _try(self, pace: Pace) -> None:
+    def _try(self, pace: int) -> None:
         self.pace = pace
-        self._span = _Span()
-        self._trial_seconds = 0.0
+        self._trial, self._settled = _Span(), _Span()
         self.unsettle()
 
     def unsettle(self) -> None:
         """The next window of batches was, or will be, made under other conditions."""
         self._unsettled = self._window
 
-    def observe(self, seconds: float, worker_cpu: float, loop_cpu: float) -> Pace:
+    def observe(self, seconds: float, worker_cpu: float, loop_cpu: float) -> int:
         """Takes the time since the last batch and the CPU time spent on it; returns the pace."""
         if self._hold_seconds > 0:
             self._hold_seconds -= seconds
             if self._hold_seconds <= 0:
-                self._start_round()
+                self._start_search()
             return self.pace
-        self._round_seconds += seconds
-        self._trial_seconds += seconds
-        span = self._span
-        if self._unsettled:
-            self._unsettled -= 1
-        else:
+        self._search_seconds += seconds
+        for span in (self._trial,) if self._unsettled else (self._trial, self._settled):
             span.batches += 1
             span.seconds += seconds
             span.worker_cpu += worker_cpu
             span.loop_cpu += loop_cpu
-        if span.batches and span.batches % self._window == 0 and span.seconds >= _SPAN_SECONDS:
+        self._unsettled = max(self._unsettled - 1, 0)
+        span = self._settled
+        # Whole windows, since workers deliver in bursts.
+        if span.seconds >= _SPAN_SECONDS and span.batches % self._window == 0:
             self._times[self.pace] = span.seconds / span.batches
-            self._advance()
-        elif self._times and self._trial_seconds > self._allowance():
+            if self._is_worth_going_on():
+                self._try(self.pace // 2)
+            else:
+                self._decide()
+        elif self._times and self._has_fallen_behind():
             self._decide()
         return self.pace
 
-    def _allowance(self) -> float:
-        return _HOPELESS * (3 * self._window * min(self._times.values()) + _SPAN_SECONDS)
+    def _is_worth_going_on(self) -> bool:
+        if self.pace == self.workers:
+            return self._settled.could_be_gil_bound()
+        return self.pace != ON_DEMAND and self._times[self.pace] < self._hopeless_time()
 
-    def _advance(self) -> None:
-        if self.pace is Pace.ALL and self._span.could_be_gil_bound():
-            self._try(Pace.ONE)
-        elif self.pace is Pace.ONE and self._times[Pace.ONE] < _HOPELESS * self._times[Pace.ALL]:
-            self._try(Pace.ON_DEMAND)
-        else:
-            self._decide()
+    def _has_fallen_behind(self) -> bool:
+        allowed = (self._trial.batches + self.workers) * self._hopeless_time() + _SPAN_SECONDS
+        return self._trial.seconds > allowed
+
+    def _hopeless_time(self) -> float:
+        return _HOPELESS * min(self._times.values())
 
     def _decide(self) -> None:
-        best = Pace.ALL
+        best = self.workers
         for pace, seconds in self._times.items():
             if seconds < _CLEAR_GAIN * self._times[best]:
                 best = pace
-        tried_others = self.pace is not Pace.ALL
+        tried_others = self.pace != self.workers
         self.chosen = self.pace = best
         if tried_others:
-            self._hold_seconds = _HOLD_FACTOR * self._round_seconds
+            self._hold_seconds = _HOLD_FACTOR * self._search_seconds
         else:  # watching costs nothing
-            self._start_round()
+            self._start_search()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from . import shutdown
 from .jobs import Interrupted, Job, Worker
-from .pacing import Pace
+from .pacing import ON_DEMAND
 
 # How long resting threads stay. A caller that carries on after an error gets the same threads,
 # which matters to a sqlite connection; one that gives up is not left with them.
@@ -42,7 +42,7 @@ class Pool:
         self._threads: dict[int, threading.Thread] = {}
         self._running: dict[int, Job] = {}
         self._awaited: Callable[[], object] | None = None
-        self._pace = Pace.ALL
+        self._pace = len(workers)
         self._resting = False
 
     @property
@@ -52,6 +52,8 @@ class Pool:
 
     def submit(self, job: Job) -> None:
         self._require_usable()
+        if not job.parts:
+            return
         with self._lock:
             for number, part in enumerate(job.parts):
                 queue = self._shared if part.worker is None else self._own[part.worker]
@@ -73,8 +75,9 @@ class Pool:
         self._require_usable()
         return bool(in_time)
 
-    def set_pace(self, pace: Pace) -> None:
-        if pace is not self._pace:
+    def set_pace(self, pace: int) -> None:
+        """How many workers may run at once, or ON_DEMAND."""
+        if pace != self._pace:
             with self._lock:
                 self._pace = pace
                 self._wake()
@@ -146,15 +149,19 @@ class Pool:
 
     def _candidates(self) -> Sequence[int]:
         """The workers that the pace allows to start a part now."""
-        if self._pace is Pace.ALL:
+        if self._pace >= len(self.workers):
             return range(len(self.workers))
-        demanded = self._awaited is not None and not self._awaited()
-        if self._running or (self._pace is Pace.ON_DEMAND and not demanded):
+        limit = self._pace
+        if limit == ON_DEMAND:
+            limit = self._awaited is not None and not self._awaited()
+        if len(self._running) >= limit:
             return ()
-        heads = [(queue[0].turn, number) for number, queue in enumerate(self._own) if queue]
-        if self._shared:
-            heads.append((self._shared[0].turn, 0))
-        return [min(heads)[1]] if heads else ()
+        heads = [
+            (queue[0].turn, number)
+            for number, own in enumerate(self._own)
+            if number not in self._running and (queue := own or self._shared)
+        ]
+        return [number for _, number in sorted(heads)[: limit - len(self._running)]]
 
     def _serve(self, number: int) -> None:
         worker = self.workers[number]
@@ -179,7 +186,7 @@ class Pool:
             if not task.job.unfinished and self._awaited and self._awaited():
                 self._progress.notify()
             del task  # were this the batch's last holder, freeing it here could call the device
-            if self._pace is not Pace.ALL:
+            if self._pace < len(self.workers):
                 self._wake()
         return True
 
@@ -202,9 +209,9 @@ class InlinePool(Pool):
     def submit(self, job: Job) -> None:
         self._require_usable()
         (worker,) = self.workers
-        with worker.on_this_thread():
-            for part in range(len(job.parts)):
-                job.record(*job.run(part, worker, Exception))
+        if job.parts:
+            with worker.on_this_thread():
+                job.run_here(worker)
 
     @property
     def inherited(self) -> bool:

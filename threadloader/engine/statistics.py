@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .pacing import Pace
+from .pacing import ON_DEMAND
 
 _KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
 
@@ -79,11 +79,12 @@ class Tally:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
 
-    def summarise(self, workers: int, pace: Pace) -> Stats:
+    def summarise(self, workers: int, pace: int) -> Stats:
         bound_by = self._bound_by(workers, pace) if self.batches else None
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
-        if pace is not Pace.ALL:
-            verdict += f" Running {pace.value} was measured to be fastest, so the loader does that."
+        if pace < workers:
+            how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
+            verdict += f" Of the {workers} workers only {how}, since that measured fastest."
         capacity = self.seconds * max(workers, 1)
         return Stats(
             self.batches,
@@ -98,14 +99,14 @@ class Tally:
             verdict,
         )
 
-    def _bound_by(self, workers: int, pace: Pace) -> str | None:
+    def _bound_by(self, workers: int, pace: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:
             return None
         if self.stages.get("transfer", 0) > self.waited / 2:
             return "transfer"
         if "read" in self.stages:
             return "storage" if self.stages["read"] > self.worker_busy / 2 else "decoding"
-        if pace is not Pace.ALL:
+        if pace < workers:
             return "gil"
         if self.worker_cpu >= 0.7 * self.worker_busy:
             return "decoding"

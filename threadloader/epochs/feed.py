@@ -23,6 +23,8 @@ class _BatchJob(Job):
         super().__init__(work.parts)
         self.request = request
         self.finish = work.finish
+        if work.is_tiny:
+            self.run_here(Worker.stand_in())
         self.loaded: Loaded | None = None
         self.receive: Callable[[], Any] | None = None
 
@@ -64,6 +66,8 @@ class Feed:
     def start(self) -> None:
         if self._crew.watch:
             self._crew.watch.start()
+        for worker in self._crew.workers:
+            worker.prepare_pipe(self._epoch)
         for job in self._starts:
             self._crew.pool.submit(job)
         if not self._epoch.threaded:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from ..batches.delivery import Delivery, check_device
-from ..engine.pacing import Pace, Pacer
+from ..engine.pacing import Pacer
 from ..engine.statistics import Tally
 from .order import Order
 from .position import Position
@@ -44,23 +44,19 @@ class History:
             )
         return self._delivery[1]
 
-    def pacer_for(self, loader: Any, paced: bool) -> Pacer | None:
-        window = paced and loader.num_workers * loader.prefetch_factor
+    def pacer_for(self, workers: int, window: int) -> Pacer | None:
+        """None without a window. What the last epoch found out still holds."""
         if not window:
             self._pacer = None
             return None
-        if self._pacer is None or self._pacer[0] != window:
-            self._pacer = window, Pacer(window)
+        if self._pacer is None or self._pacer[0] != (workers, window):
+            self._pacer = (workers, window), Pacer(workers, window)
         self._pacer[1].unsettle()
         return self._pacer[1]
 
-    @property
-    def pace(self) -> Pace:
-        return self._pacer[1].pace if self._pacer else Pace.ALL
-
-    @property
-    def chosen_pace(self) -> Pace:
-        return self._pacer[1].chosen if self._pacer else Pace.ALL
+    def chosen_pace(self, workers: int) -> int:
+        pacer = self._pacer[1] if self._pacer else None
+        return pacer.chosen if pacer and pacer.chosen < pacer.workers else workers
 
     def close(self) -> None:
         for iterator in list(self.iterators):

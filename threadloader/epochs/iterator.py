@@ -5,8 +5,10 @@ import traceback
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from torch.autograd import profiler
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -95,8 +97,9 @@ class ThreadIterator(_BaseDataLoaderIter):
                 state_between_epochs(each) if position.reuses else {} for each in self._crew.workers
             ]
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        self._pacer = history.pacer_for(loader, epoch.threaded and route.may_hold_gil and has_gil)
-        self._crew.pool.set_pace(history.pace)
+        paced, workers = epoch.threaded and route.may_hold_gil and has_gil, len(self._crew.workers)
+        self._pacer = history.pacer_for(workers, workers * loader.prefetch_factor if paced else 0)
+        self._crew.pool.set_pace(self._pacer.pace if self._pacer else workers)
         skipper = Skipper(history.tally.skipped, distributed=world_size > 1)
         self._feed = Feed(loader, epoch, route, order, self._crew, self._meter, skipper)
         self._feed.start()
@@ -157,13 +160,18 @@ class ThreadIterator(_BaseDataLoaderIter):
 
     def __next__(self) -> Any:
         try:
-            return super().__next__()
+            # torch's adds a profiler range, which costs a tenth of a small batch's time even when
+            # unused, and a warning about a stream's length.
+            if profiler._is_profiler_enabled or self._IterableDataset_len_called is not None:
+                return super().__next__()
+            batch = self._next_data()
+            self._num_yielded += 1
+            return batch
         except BaseException as error:
             # A `for` loop that the error ends must drop the iterator, and so end its threads,
             # even while someone keeps the traceback.
             del self
-            for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:3]:
-                frame.clear()  # those of torch's __next__ and of _next_data
+            _forget_iterator(error)
             raise
 
     def _next_data(self) -> Any:
@@ -197,3 +205,10 @@ class ThreadIterator(_BaseDataLoaderIter):
     def _stop_workers(self) -> None:
         if self._crew is not None:
             self._finalizer()
+
+
+def _forget_iterator(error: BaseException) -> None:
+    holders = _BaseDataLoaderIter.__next__.__code__, ThreadIterator._next_data.__code__
+    for frame, _ in islice(traceback.walk_tb(error.__traceback__), 3):
+        if frame.f_code in holders:
+            frame.clear()

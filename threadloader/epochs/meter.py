@@ -3,7 +3,7 @@
 from time import perf_counter, thread_time
 
 from ..engine.jobs import Job
-from ..engine.pacing import Pace, Pacer
+from ..engine.pacing import Pacer
 from ..engine.statistics import Tally
 from ..routes.base import Loaded
 
@@ -39,7 +39,7 @@ class Meter:
     def count_transfer(self, since: float) -> None:
         self._tally.stages["transfer"] += perf_counter() - since
 
-    def consult(self, pacer: Pacer) -> Pace:
+    def consult(self, pacer: Pacer) -> int:
         """Call after `leave`, once for each batch."""
         before, self._loop_cpu = self._loop_cpu, thread_time()
         worker_cpu, self._worker_cpu = self._worker_cpu, 0.0

@@ -53,6 +53,8 @@ class Work(NamedTuple):
     parts: list[Part]
     # Runs on the training thread, with the results of the parts.
     finish: Callable[[list[Any]], Loaded] = lambda results: results[0]
+    # Then the training thread runs the parts: handing them to a worker would cost it more.
+    is_tiny: bool = False
 
 
 class Route:

@@ -1,6 +1,5 @@
 """What the two routes share that have the kernel write whole batches of images in place."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -129,13 +128,13 @@ class BatchedRoute(Route):
         self, batch: Batch, seconds: list[dict[str, float]]
     ) -> tuple[Loaded, list[int] | None]:
         """The outcome without its batch, and the rows that are left if some failed."""
-        total: Counter[str] = Counter()
+        total: dict[str, float] = {}
         for each in seconds:
-            total.update(each)
+            total.update({stage: total.get(stage, 0) + spent for stage, spent in each.items()})
         # In reverse, so that a sample's first failure is the one that stays.
         failed = {failure.offset: failure for failure in reversed(batch.failures)}
         failures = [failed[offset] for offset in sorted(failed)]
-        loaded = Loaded(None, len(batch.indices) - len(failed), failures, dict(total))
+        loaded = Loaded(None, len(batch.indices) - len(failed), failures, total)
         return loaded, [r for r in range(len(batch.indices)) if r not in failed] if failed else None
 
     def _finish(self, batch: Batch, seconds: list[dict[str, float]]) -> Loaded:

@@ -15,10 +15,11 @@ from ..engine.jobs import Interrupted, Part
 from ..engine.ranges import profiled
 from ..isolation.current import current
 from ..isolation.hazards import add_remedy
-from ..isolation.scope import Scope
+from ..isolation.scope import Scope, UserCode
 from ..isolation.streams import derive_seed
 from .base import Epoch, Loaded, Route
 
+_EMPTY_SCOPE = Scope(UserCode(None, None, None), has_own_thread=False)
 _SHORT = reprlib.Repr()
 _SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = 1024, 200, 200
 
@@ -34,6 +35,11 @@ class Worker:
         self.failure_raised = False
         self.doing: Callable[[], str] = lambda: "starting"
         self._initialised = False
+
+    @classmethod
+    def stand_in(cls) -> "Worker":
+        """For parts that run on the training thread and need nothing that a worker owns."""
+        return cls(0, 1, _EMPTY_SCOPE)
 
     @property
     def dataset(self) -> Any:
@@ -56,7 +62,6 @@ class Worker:
             with self.explaining():
                 if epoch.seeded and route.runs_user_code:
                     self.reseed(epoch, "init", self.number)
-                self._prepare_pipe(epoch)
                 if not self._initialised and epoch.threaded and self.scope.code.worker_init_fn:
                     self.doing = lambda: "in worker_init_fn"
                     self.scope.code.worker_init_fn(self.number)
@@ -66,7 +71,8 @@ class Worker:
         except BaseException as error:
             self.failure, self.failure_raised = error, False
 
-    def _prepare_pipe(self, epoch: Epoch) -> None:
+    def prepare_pipe(self, epoch: Epoch) -> None:
+        """For the training thread: torch walks a DataPipe through hooks that are global."""
         if isinstance(self.dataset, IterDataPipe) and epoch.pipe_seed is not None:
             graph_settings.apply_random_seed(
                 self.dataset, torch.Generator().manual_seed(epoch.pipe_seed)

@@ -31,5 +31,8 @@ def recolour(
 ) -> None:
     """Changes the contrast, saturation or hue of contiguous RGB pixels. See csrc/colour.h."""
 
+def look_up(levels: Any, table: Any, out: Any, /) -> None:
+    """Writes the table's value for each byte of `levels`. All three are contiguous."""
+
 def instruction_sets() -> list[str]:
     """Those that this processor runs, fastest first."""

@@ -147,7 +147,7 @@ class Recipe:
     ) -> list[tuple[int, Exception]]:
         """Like `render`, for grey images of shape (N, H, W) and an `out` of one channel."""
         if not self.program:
-            self.table[0].take(pixels, out=out[:, 0], mode="wrap")  # "raise" would buffer
+            _kernel.look_up(np.ascontiguousarray(pixels), self.table[0], out)
             return []
         as_rgb = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         three = np.empty((len(out), 3, *out.shape[2:]), out.dtype)

@@ -231,6 +231,36 @@ static PyObject *recolour(PyObject *Py_UNUSED(module), PyObject *arguments)
     return valid ? Py_NewRef(Py_None) : NULL;
 }
 
+/* numpy's take() widens every index to 64 bits first, which doubles the cost. */
+static PyObject *look_up(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    Py_buffer levels, table, out;
+    if (!PyArg_ParseTuple(arguments, "y*y*w*", &levels, &table, &out))
+        return NULL;
+    const Py_ssize_t width = table.len / 256, count = levels.len;
+    bool is_scalar = width == 1 || width == 2 || width == 4 || width == 8;
+    bool valid = require(is_scalar && table.len == 256 * width,
+                         "the table must hold 256 values of 1, 2, 4 or 8 bytes") &&
+                 require(out.len == count * width, "out does not suit the levels");
+    if (valid) {
+        const uint8_t *in = levels.buf, *values = table.buf;
+        uint8_t *to = out.buf;
+        Py_BEGIN_ALLOW_THREADS
+#define LOOK_UP(bytes)                                                                             \
+    for (Py_ssize_t i = 0; width == bytes && i < count; i++)                                       \
+    memcpy(to + i * bytes, values + in[i] * bytes, bytes)
+        LOOK_UP(1);
+        LOOK_UP(2);
+        LOOK_UP(4);
+        LOOK_UP(8);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&levels);
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&out);
+    return valid ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments))
 {
     PyObject *names = PyList_New(0);
@@ -249,6 +279,7 @@ static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
     {"recolour", recolour, METH_VARARGS, NULL},
+    {"look_up", look_up, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
