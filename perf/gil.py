@@ -1,0 +1,106 @@
+"""Time what the GIL costs: the training step beside a worker, and a dataset made of tiny calls.
+
+On free-threaded Python it times instead how a pure-Python dataset scales.
+"""
+
+import sys
+import threading
+import time
+import warnings
+from contextlib import closing
+from functools import partial
+from statistics import median
+
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from perf.arguments import image_run_parser
+from perf.targets import Scorecard, epoch_seconds
+from threadloader import DataLoader
+from threadloader.bench.loaders import loader_arguments
+from threadloader.bench.rounds import alternate, ratios
+from threadloader.bench.workload import Workload, folder_or_generated
+
+TINY_CALLS = 4000
+
+
+def tiny_step() -> None:
+    value = torch.ones(8)
+    for _ in range(TINY_CALLS):
+        value = value + 1
+
+
+def step_seconds() -> float:
+    return epoch_seconds(range(40), tiny_step) / 40
+
+
+def step_beside_a_worker(workload: Workload) -> float:
+    """The window is so deep that the worker stays busy although nobody takes a batch."""
+    arguments = loader_arguments(workload) | {"prefetch_factor": 40, "native": True}
+    with closing(DataLoader(**arguments)) as loader:
+        batches = iter(loader)
+        next(batches)
+        (worker,) = (each for each in threading.enumerate() if each.name == "threadloader-0")
+        worker_cpu = partial(time.clock_gettime, time.pthread_getcpuclockid(worker.ident))
+        cpu, wall = worker_cpu(), time.perf_counter()
+        seconds = step_seconds()
+        if worker_cpu() - cpu < 0.7 * (time.perf_counter() - wall):
+            print("warning: the worker was not busy throughout this round", file=sys.stderr)
+        return seconds
+
+
+class Digits:
+    """A user's own MNIST class."""
+
+    def __init__(self, count: int = 60_000) -> None:
+        self.images = torch.randint(0, 256, (count, 28, 28), dtype=torch.uint8).numpy()
+        normalise = transforms.Normalize((0.1307,), (0.3081,))
+        self.transform = transforms.Compose([transforms.ToTensor(), normalise])
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int):
+        return self.transform(Image.fromarray(self.images[index])), index % 10
+
+
+class PurePython:
+    def __len__(self) -> int:
+        return 2000
+
+    def __getitem__(self, index: int) -> int:
+        return sum(number * index % 7 for number in range(5000))
+
+
+def first_epoch(dataset, workers: int) -> float:
+    """Of a new loader, so that the time which it takes to find its pace counts."""
+    return epoch_seconds(DataLoader(dataset, 64, True, num_workers=workers))
+
+
+def add(card: Scorecard, name: str, baseline, measured, rounds: int, **mark) -> None:
+    before, after = alternate({"baseline": baseline, "measured": measured}, rounds).values()
+    cells = [name, *(f"{median(each) * 1000:,.1f} ms" for each in (before, after))]
+    card.add(cells, ratios(before, after) if "least" in mark else ratios(after, before), **mark)
+
+
+def main() -> int:
+    args = image_run_parser("perf.gil", __doc__).parse_args()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    card = Scorecard("what", "baseline", "measured")
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        one, two = (partial(first_epoch, PurePython(), workers) for workers in (1, 2))
+        add(card, "pure-Python epoch: 1 worker, then 2", one, two, 9, least=1.6)
+        return card.finish()
+    with folder_or_generated(args.folder) as folder:
+        workload = Workload(folder, "train", 1, args.batch_size, "torchvision")
+        name = f"step of {TINY_CALLS:,} tiny calls: alone, then beside a native worker"
+        add(card, name, step_seconds, partial(step_beside_a_worker, workload), 21, most=1.15)
+    none, four = (partial(first_epoch, Digits(), workers) for workers in (0, 4))
+    add(card, "GIL-bound epoch: no workers, then 4", none, four, 5, most=1.25)
+    return card.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
