@@ -2,6 +2,8 @@
 
 import os
 import sys
+import sysconfig
+from configparser import ConfigParser
 from glob import glob
 from pathlib import Path
 
@@ -34,6 +36,16 @@ def find_jpeg_turbo():
     return {}
 
 
+def requirements_override():
+    """OpenCV has no wheel for free-threaded Python, and no environment marker tells that apart."""
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return {}
+    config = ConfigParser()
+    config.read("setup.cfg")
+    wanted = config["options"]["install_requires"].split()
+    return {"install_requires": [each for each in wanted if not each.startswith("opencv")]}
+
+
 kernel = Extension(
     "threadloader.vision._kernel",
     sources=sorted(glob("threadloader/vision/csrc/*.c")),
@@ -46,4 +58,4 @@ kernel = Extension(
     **find_jpeg_turbo(),
 )
 
-setup(ext_modules=[kernel])
+setup(ext_modules=[kernel], **requirements_override())

@@ -25,11 +25,15 @@ except ImportError as error:
         else "apt install gcc libjpeg62-turbo-dev (Debian), libjpeg-turbo8-dev (Ubuntu), or "
         "dnf install gcc libjpeg-turbo-devel"
     )
+    _REMEDY = (
+        "It does not build on Windows itself, but does under WSL."
+        if sys.platform == "win32"
+        else f"Building it needs a C compiler and libjpeg-turbo's headers: {_SUPPLIER}. Then "
+        "install threadloader again with pip's --force-reinstall --no-deps --no-cache-dir."
+    )
     MISSING: str | None = (
         f"threadloader's native kernel is missing ({error}), so images load through Pillow at "
-        "about the speed of torch's loader. Building it needs a C compiler and libjpeg-turbo's "
-        f"headers: {_SUPPLIER}. Then install threadloader again with pip's --force-reinstall "
-        "--no-deps --no-cache-dir."
+        f"about the speed of torch's loader. {_REMEDY}"
     )
     INSTRUCTION_SET = ""
 else:
