@@ -122,6 +122,7 @@ def simulate(kind):
         machine.device_block(tensor).recorded.add(stream)
 
     cuda = {
+        "is_available": lambda: True,
         "device_count": lambda: 2,
         "current_device": lambda: machine.current,
         "set_device": machine.set_device,

@@ -84,7 +84,7 @@ def test_reduced_decode_reaches_the_kernel(tmp_path, exif_orientation):
     [
         (encode(picture(50, 50))[:-99], OSError, "truncated"),
         (with_scans(encode(picture(9, 9), progressive=True), 501), OSError, "scans"),
-        (with_size(encode(picture(9, 9)), 9999, 9999), Image.DecompressionBombError, "pixels"),
+        (with_size(encode(picture(9, 9)), 14_000, 14_000), Image.DecompressionBombError, "pixels"),
     ],
     ids=["cut", "scans", "pixels"],
 )

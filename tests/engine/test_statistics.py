@@ -48,6 +48,16 @@ def test_slow_storage_is_called_that():
     assert loader.stats().bound_by == "storage"
 
 
+def test_workers_stages_show_when_all_threads_are_profiled():
+    try:
+        config = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    except TypeError:
+        pytest.skip("needs a newer torch")
+    with torch.profiler.profile(experimental_config=config) as profile:
+        list(DataLoader(Samples(4), num_workers=1))
+    assert {"threadloader.load", "threadloader.collate"} <= {e.name for e in profile.events()}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stages_show_in_the_profiler(workers):
     with torch.profiler.profile() as profile:

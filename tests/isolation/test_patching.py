@@ -98,8 +98,11 @@ COMPILE = """
     import random, sys, numpy as np, torch
     from threadloader import DataLoader
 
+    takes_random = torch.__version__ >= "2.14"  # torch 2.6 cannot compile it in any case
+
     def step(x):
-        x = x * random.random() + random.randint(1, 99) + torch.rand(1)
+        x = x * (random.random() if takes_random else random.uniform(0, 1))
+        x = x + random.randint(1, 99) + torch.rand(1)
         return x + torch.from_numpy(np.random.rand(1))
 
     def compiled():

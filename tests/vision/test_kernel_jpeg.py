@@ -113,7 +113,7 @@ def test_declines_what_is_not_a_whole_ordinary_jpeg():
     declined = [
         encode(picture(30, 30), "PNG"),
         encode(picture(30, 30).convert("CMYK")),
-        with_size(baseline, 10_000, 10_000),
+        with_size(baseline, 14_000, 14_000),
         with_scans(progressive, decoding.MAX_SCANS + 1),
         *(whole[:cut] for whole in (baseline, progressive) for cut in range(len(whole))),
     ]

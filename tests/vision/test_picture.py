@@ -113,9 +113,10 @@ def test_a_cut_at_any_byte_gets_pillows_verdict_under_any_crop(options, tolerant
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_the_pixel_limit_is_pillows_setting(crop_of, format, monkeypatch):
     data = encode(picture(30, 20), format)
+    expected = pillow_decode(data)
     for limit in (300, None):
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
-        assert_as_pillow(crop_of, data, pillow_decode(data), 0)
+        assert_as_pillow(crop_of, data, expected, 0)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 299)
     with pytest.raises(Image.DecompressionBombError, match="598 pixels"):
         crop_of(data, Crop(0, 0, 1, 1))
