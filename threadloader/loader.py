@@ -157,7 +157,7 @@ class DataLoader(data.DataLoader[T_co]):
     def stats(self) -> Stats:
         """Where the time has gone so far. Print it for a table and a verdict."""
         history, workers = self._history, self.num_workers
-        return history.tally.summarise(workers, history.chosen_pace(workers))
+        return history.tally.summarise(workers, history.chosen_pace(workers), automatic_workers())
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator delivered."""

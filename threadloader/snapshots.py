@@ -1,6 +1,9 @@
 """Takes the state of a sampler or dataset that goes on running ahead of the training loop."""
 
 import copy
+import zlib
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,25 @@ def is_stateful(value: Any) -> bool:
 def snapshot_of(value: Any) -> Any:
     """This happens for every batch, which rules out a deepcopy."""
     return _detached(value.state_dict())
+
+
+def fingerprint(value: Any, crc: int = 0) -> int:
+    """A CRC of the numbers, strings and arrays in `value`, the same in any process."""
+    if isinstance(value, torch.Tensor):
+        with suppress(TypeError, RuntimeError):  # one that numpy cannot show
+            value = value.detach().numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        return crc if value.dtype.hasobject else zlib.crc32(value.tobytes(), crc)
+    if isinstance(value, bytes):
+        return zlib.crc32(value, crc)
+    if type(value) in (bool, int, float, str):
+        return zlib.crc32(f"{value!a},".encode(), crc)
+    if isinstance(value, set):  # whose order changes from process to process
+        return fingerprint(len(value), crc)
+    if isinstance(value, dict | list | tuple | deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            crc = fingerprint(item, crc)
+    return crc
 
 
 def _detached(state: Any) -> Any:

@@ -24,6 +24,8 @@ from tests.loaders import Samples, Shards, assert_same, draw, seed_everything
 from tests.pictures import make_folder, train_recipe
 from threadloader import DataLoader
 
+pytestmark = pytest.mark.filterwarnings("error:.*resumes by replay")
+
 
 def through_a_file(state):
     file = io.BytesIO()
@@ -78,7 +80,45 @@ class NumpyGlobal(OwnGenerator):
         return iter(np.random.permutation(self.count))
 
 
+class CountsAtStart:
+    """Its state decides the order, and does not hold its place in it."""
+
+    def __init__(self, count):
+        self.count, self.round = count, 0
+
+    def __iter__(self):
+        self.round += 1
+        yield from random.Random(self.round).sample(range(self.count), self.count)
+
+    def state_dict(self):
+        return {"round": self.round}
+
+    def load_state_dict(self, state):
+        self.round = state["round"]
+
+
+class CountsAtEnd(CountsAtStart):
+    def __iter__(self):
+        yield from random.Random(self.round).sample(range(self.count), self.count)
+        self.round += 1
+
+
+class CountsItsEpoch:
+    def __init__(self, count):
+        self.count, self.epoch = count, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from random.Random(self.epoch).sample(range(self.count), self.count)
+
+
 ORDERS = {
+    "counts at start": lambda count: {"sampler": CountsAtStart(count)},
+    "counts at end": lambda count: {"sampler": CountsAtEnd(count)},
+    "counts its epoch": lambda count: {"sampler": CountsItsEpoch(count)},
     "sequential": lambda count: {},
     "shuffle": lambda count: {"shuffle": True},
     "generator": lambda count: {"shuffle": True, "generator": torch.Generator().manual_seed(2)},
@@ -92,7 +132,7 @@ workers = st.sampled_from(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=250)
 @given(
     st.sampled_from(list(ORDERS)),
     st.integers(1, 14),
@@ -293,6 +333,52 @@ def test_streams_without_a_seed_are_replayed_in_their_order(options, steps):
     take(batches, steps)
     following = resumed(loader, make)
     assert_same([batch[0] for batch in following], [batch[0] for batch in batches])
+
+
+class Shuffles(IterableDataset):
+    def __init__(self, generator):
+        self.generator, self.round = generator, 0
+
+    def __iter__(self):
+        self.round += 1
+        return iter((self.generator or random.Random(self.round)).sample(range(12), 12))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_replay_restores_the_datasets_generator_and_warns_of_other_state(options):
+    def in_second_epoch(generator):
+        def make():
+            return DataLoader(Shuffles(generator()), None, **options)
+
+        list(loader := make())
+        take(batches := iter(loader), 5)
+        return list(resumed(loader, make)), list(batches)
+
+    assert_same(*in_second_epoch(lambda: random.Random(0)))
+    with pytest.warns(UserWarning, match="Shuffles resumes by replay"):
+        in_second_epoch(lambda: None)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_with_only_bad_samples_left_the_next_epoch_is_whole(num_workers):
+    def make():
+        dataset = Samples(5, lambda _, index: index // (index < 3))
+        return DataLoader(dataset, None, num_workers=num_workers, on_error="skip")
+
+    take(loader := make(), 3)
+    assert list(resumed(loader, make)) == [0, 1, 2]
+
+
+def test_a_samplers_state_from_before_its_first_batch_may_be_the_last_epochs():
+    samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+
+    def make():
+        sampler = samplers.StatefulDistributedSampler(range(4), 1, 0)
+        return DataLoader(Samples(4, draw), 2, sampler=sampler, seed=0)
+
+    list(loader := make())
+    batches = iter(loader)
+    assert_same(list(resumed(loader, make)), list(batches))
 
 
 def test_a_stateful_stream_is_not_replayed():

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -27,6 +28,13 @@ def lists(loader):
 class InBulk(Samples):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
+
+
+def test_failures_that_come_and_go_in_getitems_are_skipped_too():
+    calls = itertools.count()
+    loader = skipping(InBulk(12, lambda _, index: index // (next(calls) % 3 > 0)))
+    kept = [index for batch in lists(loader) for index in batch]
+    assert sorted(kept + [each.sample for each in loader.stats().skipped]) == list(range(12))
 
 
 @pytest.mark.parametrize("kind", [Samples, InBulk])

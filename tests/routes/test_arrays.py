@@ -94,6 +94,22 @@ def test_tensor_dataset(wrap, workers):
     assert_matches_fork(lambda: wrap(tensors()), batch_size=4, shuffle=True, num_workers=workers)
 
 
+def test_a_subset_reads_a_series_by_label():
+    indices = pytest.importorskip("pandas").Series([7, 8, 9], index=[2, 0, 1])
+    assert_matches_fork(lambda: Subset(tensors(), indices))
+
+
+@pytest.mark.parametrize("place", ["target_transform", "collate_fn"])
+def test_user_code_that_edits_a_target_leaves_the_dataset_alone(place):
+    def make():
+        edit = (lambda label: label.add_(1)) if place == "target_transform" else None
+        dataset = in_memory(datasets.CIFAR10, v1.ToTensor(), edit)
+        dataset.targets = torch.arange(30)
+        return dataset, {} if edit else {"collate_fn": lambda samples: samples[0][1].add_(1)}
+
+    assert_matches_fork(make)
+
+
 def test_odd_indices_mean_what_they_mean_to_the_dataset():
     odd = [[-1, 0], [slice(0, 2), slice(4, 6)], [[1, 2], [3, 4]], torch.tensor([2, 2])]
     assert_matches_fork(tensors, batch_size=1, batch_sampler=odd)

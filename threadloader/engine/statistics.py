@@ -21,6 +21,10 @@ _VERDICTS = {
     "transfer": "Bound by transfer: pinning and copying batches takes the time. Send fewer bytes, "
     "such as uint8 or float16, and convert them on the device.",
 }
+_IN_LOOP = (
+    "Bound by gathering: these batches are so small that the loop makes them itself, and workers "
+    "would not help. Use larger batches."
+)
 
 
 class Skipped(NamedTuple):
@@ -71,6 +75,7 @@ class Tally:
     """The running totals, kept by the training thread alone."""
 
     batches: int = 0
+    batches_in_loop: int = 0  # made by the training thread although there are workers
     samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0
@@ -79,10 +84,12 @@ class Tally:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
 
-    def summarise(self, workers: int, pace: int) -> Stats:
-        bound_by = self._bound_by(workers, pace) if self.batches else None
+    def summarise(self, workers: int, pace: int, cpus: int) -> Stats:
+        bound_by = self._bound_by(workers, pace, cpus) if self.batches else None
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
-        if pace < workers:
+        if bound_by not in (None, "transfer") and self.batches_in_loop > self.batches / 2:
+            bound_by, verdict = "decoding", _IN_LOOP
+        elif pace < workers:
             how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
             verdict += f" Of the {workers} workers only {how}, since that measured fastest."
         capacity = self.seconds * max(workers, 1)
@@ -99,7 +106,7 @@ class Tally:
             verdict,
         )
 
-    def _bound_by(self, workers: int, pace: int) -> str | None:
+    def _bound_by(self, workers: int, pace: int, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:
             return None
         if self.stages.get("transfer", 0) > self.waited / 2:
@@ -112,4 +119,6 @@ class Tally:
             return "decoding"
         # The workers spend their time blocked: on one another if about one core is in use.
         cores = self.worker_cpu / min(self.seconds, self.worker_busy)
+        if cores >= 0.8 * cpus:  # or on the scheduler
+            return "decoding"
         return "storage" if cores < 0.6 or workers < 2 else "gil" if cores < 1.5 else "decoding"

@@ -6,7 +6,7 @@ from torch.utils.data import IterableDataset
 
 from ..engine.pool import InlinePool, Pool
 from ..isolation.hazards import Watch
-from ..isolation.scope import Scope, UserCode, isolated_scopes, seeded_inline_scope
+from ..isolation.scope import Scope, UserCode, inline_scope, isolated_scopes
 from ..routes.choice import Choice
 from ..routes.worker import Worker
 
@@ -17,8 +17,7 @@ class Crew:
         count = loader.num_workers
         self.watch: Watch | None = None
         if count == 0:
-            seeded = isolates and loader.seed is not None
-            scopes = [seeded_inline_scope(code) if seeded else Scope(code, has_own_thread=False)]
+            scopes = [inline_scope(code, seeded=isolates and loader.seed is not None)]
         elif isolates and loader.isolation != "none":
             scopes, self.watch = isolated_scopes(code, count, base_seed, loader.isolation == "deep")
         else:

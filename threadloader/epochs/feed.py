@@ -23,6 +23,7 @@ class _BatchJob(Job):
         super().__init__(work.parts)
         self.request = request
         self.finish = work.finish
+        self.is_tiny = work.is_tiny
         if work.is_tiny:
             self.run_here(Worker.stand_in())
         self.loaded: Loaded | None = None
@@ -81,18 +82,20 @@ class Feed:
             self._window.remove(job)
             self._taken += 1
             self._window.fill()
-            loaded = self._settle(job)
-            if loaded.size or not (loaded.failures or loaded.stream_ended):
+            if self._settle(job).has_batch:
                 return self._hand_over(job)
         self._end()
         return END
 
     def is_empty(self) -> bool:
         """Whether a resumed epoch has no batch left."""
-        if not self._order.position.streams:
+        if not (self._order.position.streams or self._epoch.skips):
             return not (len(self._window) or self._order.has_more())
         while job := self._wait():
-            if job.error is not None or self._loaded(job).size or self._loaded(job).failures:
+            try:
+                if job.error is not None or self._loaded(job).has_batch:
+                    return False
+            except Exception:  # it is raised again when that batch is due
                 return False
             self._window.remove(job)
             self._settle(job)
@@ -147,12 +150,13 @@ class Feed:
         while self._unmarked:
             self._order.mark_delivered(self._unmarked.pop())
         if loaded.stream_state is not None:
-            start = position.streams[request.worker].get("first_random", {})
-            position.streams[request.worker] = {"first_random": start, **loaded.stream_state}
+            before = position.streams[request.worker]
+            start = {name: value for name, value in before.items() if name.startswith("first_")}
+            position.streams[request.worker] = start | loaded.stream_state
             position.next_worker = (request.worker + 1) % len(position.streams)
         if loaded.stream_ended:
             self._window.retire(request.worker)
-        self._meter.count(job, loaded)
+        self._meter.count(job, loaded, job.is_tiny)
         if self._crew.watch and self._taken.bit_count() == 1:  # ever more rarely
             self._crew.watch.check()
         return loaded

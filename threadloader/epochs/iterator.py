@@ -93,14 +93,14 @@ class ThreadIterator(_BaseDataLoaderIter):
             self._finalizer = weakref.finalize(self, self._crew.pool.close)
             self._finalizer.atexit = False  # engine/shutdown.py is more thorough
         if isinstance(loader.dataset, IterableDataset) and not saved:
-            position.streams = [
-                state_between_epochs(each) if position.reuses else {} for each in self._crew.workers
-            ]
+            used = position.reuses or not epoch.threaded  # or each has a fresh copy
+            position.streams = [state_between_epochs(w) if used else {} for w in self._crew.workers]
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         paced, workers = epoch.threaded and route.may_hold_gil and has_gil, len(self._crew.workers)
         self._pacer = history.pacer_for(workers, workers * loader.prefetch_factor if paced else 0)
         self._crew.pool.set_pace(self._pacer.pace if self._pacer else workers)
-        skipper = Skipper(history.tally.skipped, distributed=world_size > 1)
+        resumed = bool(saved and (saved.delivered or saved.also_delivered))
+        skipper = Skipper(history.tally.skipped, world_size > 1, resumed)
         self._feed = Feed(loader, epoch, route, order, self._crew, self._meter, skipper)
         self._feed.start()
         history.begin(order)
@@ -123,8 +123,7 @@ class ThreadIterator(_BaseDataLoaderIter):
         order_rank, draw_rank = loader._seed_ranks or (position.rank, position.rank)
         if seeded:
             patch_random_functions()
-            order_seed = derive_seed(loader.seed, position.epoch, order_rank, "order")
-            streams = Streams(order_seed)
+            streams = Streams(derive_seed(loader.seed, position.epoch, order_rank, "order"))
         order = Order(loader._index_sampler, loader.generator, position, streams)
         # With workers, torch calls iter(sampler) twice in an iterator's first epoch.
         twice = first and loader.num_workers > 0 and not seeded
@@ -141,8 +140,6 @@ class ThreadIterator(_BaseDataLoaderIter):
                 if seeded:
                     draw_base_seed(loader.generator)
             if saved:
-                if streams:
-                    streams.restart(order_seed)
                 order.resume(saved)
                 self._base_seed = saved.base_seed
             else:

@@ -26,9 +26,10 @@ class Meter:
         self._tally.waited += now - self._entered
         self._left = now
 
-    def count(self, job: Job, loaded: Loaded) -> None:
+    def count(self, job: Job, loaded: Loaded, in_loop: bool) -> None:
         tally = self._tally
         tally.batches += loaded.size > 0
+        tally.batches_in_loop += in_loop
         tally.samples += loaded.size
         tally.worker_busy += job.busy_seconds
         tally.worker_cpu += job.cpu_seconds

@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler
 
 from ..isolation import generators
 from ..isolation.streams import Streams
-from ..snapshots import is_stateful, snapshot_of
+from ..snapshots import fingerprint, is_stateful, snapshot_of
 from .position import Position, checksum
 
 _END: Any = object()
@@ -44,7 +44,7 @@ class Order:
         self._loader_generator = generator
         self._streams = streams
         chain = _nested(sampler)
-        self._stateful = next(filter(is_stateful, chain), None)
+        self._stateful: Any = next(filter(is_stateful, chain), None)
         self._with_epoch = next(
             (
                 each
@@ -74,7 +74,7 @@ class Order:
             position.global_random = self._start_states = generators.global_states()
         position.generators = [generators.state_of(each) for each in self._generators]
         position.sampler_epoch = getattr(self._with_epoch, "epoch", None)
-        position.sampler_state = self._snapshot()
+        position.sampler_state = position.first_sampler_state = self._snapshot()
 
     def start(self, indices: Iterator[Any], keeps_all_random: bool) -> None:
         self._indices = indices
@@ -89,20 +89,19 @@ class Order:
         position, same_rank = self.position, self.position.rank == saved.rank
         if len(saved.generators) != len(self._generators):
             raise ValueError("cannot resume: the saved loader had another generator= or sampler")
-        generators.set_global_states(saved.global_random)
-        for generator, state in zip(self._generators, saved.generators, strict=True):
-            generators.set_state(generator, state)
         users_epoch = getattr(self._with_epoch, "epoch", None)
-        self._set_epoch(saved.sampler_epoch)
-        self._load(saved.sampler_state)
+        replays = self._stateful is None or not self._knows_its_place(saved)
+        self._go_back(saved, saved.first_sampler_state if replays else saved.sampler_state)
         self._indices = iter(self._sampler)
         if saved.base_seed_drawn_late:
             draw_base_seed(self._loader_generator)
 
         first = self._peek()
-        # A sampler's state may hold only what decides the order, and not its place in it.
-        restarted = first is not _END and same_rank and checksum(first) == saved.first_checksum
-        if saved.delivered and (self._stateful is None or (restarted and not saved.finished)):
+        if first is _END and (replays or not saved.delivered):
+            # The state is from before iter(sampler), and still said that an epoch had ended.
+            self._indices, self._peeked, self._total = iter(self._sampler), deque(), None
+            first = self._peek()
+        if saved.delivered and replays:
             self._peeked.clear()
             last = (
                 first
@@ -122,8 +121,23 @@ class Order:
             self._total = self._count
         if not same_rank:
             position.first_checksum = position.last_checksum = None
-        if not self.has_more():
-            self._set_epoch(users_epoch)
+        if not self.has_more() and self._with_epoch is not None:
+            self._set_epoch(max(users_epoch or 0, self._with_epoch.epoch))
+
+    def _go_back(self, saved: Position, sampler_state: Any) -> None:
+        if self._streams:
+            self._streams.rewind()
+        generators.set_global_states(saved.global_random)
+        for generator, state in zip(self._generators, saved.generators, strict=True):
+            generators.set_state(generator, state)
+        self._set_epoch(saved.sampler_epoch)
+        self._load(sampler_state)
+
+    def _knows_its_place(self, saved: Position) -> bool:
+        """A sampler's state may hold only what decides the order. Then it stands still."""
+        self._go_back(saved, saved.sampler_state)
+        states = [fingerprint(self._snapshot()) for _ in islice(self._stateful, 2)]
+        return states[0] != states[1] if len(states) == 2 else saved.delivered != 1
 
     @property
     def exhausted(self) -> bool:

@@ -37,6 +37,7 @@ class Position:
     generators: list[Any] = field(default_factory=list)
     base_seed_drawn_late: bool = False  # between iter(sampler) and its first next()
     sampler_epoch: int | None = None
+    first_sampler_state: Any = None
 
     delivered: int = 0  # every batch numbered below this has been delivered,
     also_delivered: list[int] = field(default_factory=list)  # and these, out of order

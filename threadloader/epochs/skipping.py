@@ -13,11 +13,11 @@ _log = logging.getLogger("threadloader")
 class Skipper:
     """One per epoch. `record` is the loader's, so that a sample is logged once in a whole run."""
 
-    def __init__(self, record: dict[str, Skipped], distributed: bool) -> None:
+    def __init__(self, record: dict[str, Skipped], distributed: bool, resumed: bool) -> None:
         self._record = record
         self._distributed = distributed
         self._in_a_row = 0
-        self._any_loaded = False
+        self._any_loaded = resumed
         self._last: Failure | None = None
 
     def review(self, loaded: Loaded) -> None:

@@ -74,12 +74,15 @@ def _survey(code: UserCode) -> Survey:
     return Survey(code._asdict(), copy_long_lists=isinstance(code.dataset, IterableDataset))
 
 
-def seeded_inline_scope(code: UserCode) -> Scope:
-    """For `seed=` without workers: streams of its own, but the dataset itself."""
-    patch_random_functions()
-    patch_libraries()
+def inline_scope(code: UserCode, seeded: bool) -> Scope:
+    """Without workers: the dataset itself, and for `seed=` random streams of its own."""
     scope = Scope(code, has_own_thread=False)
-    scope.streams, scope.generators = Streams(0), _survey(code).generators
+    if seeded:
+        patch_random_functions()
+        patch_libraries()
+        scope.streams = Streams(0)
+    if seeded or isinstance(code.dataset, IterableDataset):  # whose replay needs their states
+        scope.generators = _survey(code).generators
     return scope
 
 

@@ -31,7 +31,11 @@ class Streams:
         self.torch = torch.Generator()
         self._python = random.Random(0)
         self._numpy: np.random.RandomState | None = None
-        self.restart(seed, numpy_seed)
+        self._first_seeds = seed, numpy_seed
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.restart(*self._first_seeds)
 
     def restart(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
         # Seeding these two is slow and most samples use neither, so it waits for their first use.

@@ -49,7 +49,7 @@ class _Rows:
         self._tables = []
         dataset = catalog.dataset
         while is_unmodified(dataset, Subset):
-            self._tables.append(_integers(dataset.indices))
+            self._tables.append(_table_of(dataset.indices))
             dataset = dataset.dataset
         self._tables.append(np.arange(len(dataset)))  # which checks them and wraps negative ones
 
@@ -62,6 +62,15 @@ class _Rows:
         except IndexError:
             return None
         return rows
+
+
+def _table_of(indices: Any) -> np.ndarray | None:
+    if type(indices) not in (list, tuple, range, np.ndarray, torch.Tensor):
+        try:  # as Subset asks: a pandas Series answers by label, but converts by position
+            indices = [indices[place] for place in range(len(indices))]
+        except Exception:
+            return None
+    return _integers(indices)
 
 
 def _integers(indices: Any) -> np.ndarray | None:

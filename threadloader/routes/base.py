@@ -48,6 +48,11 @@ class Loaded:
     stream_ended: bool = False  # this worker's stream has nothing after this
     stream_state: dict[str, Any] | None = None
 
+    @property
+    def has_batch(self) -> bool:
+        """A sampler may ask for an empty one."""
+        return bool(self.size or not (self.failures or self.stream_ended))
+
 
 class Work(NamedTuple):
     parts: list[Part]

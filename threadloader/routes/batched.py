@@ -1,5 +1,6 @@
 """What the two routes share that have the kernel write whole batches of images in place."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,6 +38,11 @@ Fill = Callable[[Worker], dict[str, float]]  # fills some rows, and returns seco
 def maker_of(leaf: Leaf) -> RowMaker:
     assert leaf.row_maker is not None
     return leaf.row_maker
+
+
+def _own(target: Any) -> Any:
+    """Targets come from the training thread's dataset, which the user's code must not edit."""
+    return target.clone() if isinstance(target, torch.Tensor) else copy.deepcopy(target)
 
 
 class BatchedRoute(Route):
@@ -118,8 +124,8 @@ class BatchedRoute(Route):
                 worker.reseed(self._epoch, batch.request.number, offset)
             try:
                 transform = worker.source.locate(index)[0].target_transform
-                if transform is not None:
-                    batch.targets[offset] = transform(batch.targets[offset])
+                target = _own(batch.targets[offset])
+                batch.targets[offset] = target if transform is None else transform(target)
             except Exception as error:
                 self._fail(batch, offset, error)
         return {}
@@ -151,6 +157,8 @@ class BatchedRoute(Route):
         seconds = [fill(worker) for fill in fills]
         if self._maps_targets:
             self._map_targets(worker, batch)
+        else:
+            batch.targets = [_own(target) for target in batch.targets]
         loaded, rows = self._tally(batch, seconds)
         if loaded.size:
             images = batch.images.result()

@@ -75,16 +75,17 @@ class PythonRoute(Route):
         except Exception as error:
             if not may_skip(epoch, error):
                 raise
-        # Its result need not be a list, so the good indices are found first and then asked for.
-        good = []
+        good, results = [], []
         for offset, index in enumerate(indices):
             try:
-                source.__getitems__([index])
+                results.append(source.__getitems__([index]))
                 good.append(index)
             except Exception as error:
                 loaded.failures.append(Failure(offset, index, self._catalog.path_of(index), error))
         loaded.size = len(good)
-        return source.__getitems__(good) if good else []
+        if all(type(result) is list and len(result) == 1 for result in results):
+            return [sample for (sample,) in results]
+        return source.__getitems__(good)  # only it knows how its results join
 
 
 def may_skip(epoch: Epoch, error: Exception) -> bool:

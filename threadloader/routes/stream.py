@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -9,12 +10,14 @@ from typing import Any
 
 from ..batches.staging import Staging
 from ..engine.ranges import profiled
-from ..isolation.generators import set_global_states
-from ..snapshots import is_stateful, snapshot_of
+from ..isolation.generators import set_global_states, set_state, state_of
+from ..snapshots import fingerprint, is_stateful, snapshot_of
 from .base import Epoch, Failure, Loaded, Request, Route, Work
 from .hugging_face import forget_loaded_state, in_saved_epoch, load_state
 from .python import may_skip
 from .worker import Worker, part
+
+_FINGERPRINTED = 4  # samples
 
 
 @dataclass
@@ -24,12 +27,16 @@ class _Stream:
     ended: bool = False
     count: int = 0  # samples taken, with those that failed
     batches: int = 0
+    fingerprint: int | None = None  # of its first samples
 
 
 def state_between_epochs(worker: Worker) -> dict[str, Any]:
-    """Where an idle persistent worker's random streams stand, which a replay must start from."""
+    """Where an idle worker's random streams stand, which a replay must start from."""
     streams = worker.scope.streams
-    return {"first_random": streams.states() if streams else {}}
+    return {
+        "first_random": streams.states() if streams else {},
+        "first_generators": [state_of(generator) for generator in worker.scope.generators],
+    }
 
 
 def _own_states(**holders: Any) -> dict[str, Any]:
@@ -50,8 +57,11 @@ class StreamRoute(Route):
         worker.source, worker.doing = None, lambda: "in the dataset's __iter__"
         if epoch.seeded:
             worker.reseed(epoch, "stream", worker.number)
-        elif worker.scope.streams:
+        else:
             set_global_states(saved.get("first_random", {}))
+            states = saved.get("first_generators", ())
+            for generator, state in zip(worker.scope.generators, states, strict=False):
+                set_state(generator, state)
         forget_loaded_state(worker.dataset)
         resumed = load_state(worker.dataset, saved["dataset"]) if "dataset" in saved else []
         with in_saved_epoch(resumed):
@@ -66,6 +76,14 @@ class StreamRoute(Route):
             self._load(worker, None)  # collating too keeps the random streams where they were
         if stream.count < count:
             raise RuntimeError("cannot resume: the dataset ends before the saved position")
+        if stream.fingerprint not in (None, saved.get("first_fingerprint", stream.fingerprint)):
+            warnings.warn(
+                f"{type(worker.dataset).__qualname__} resumes by replay, but does not begin as it "
+                "did in the saved epoch. If its order has changed, this epoch repeats some samples "
+                "and lacks others. Give it state_dict() and load_state_dict(), or set its epoch "
+                "before iter(loader).",
+                stacklevel=1,
+            )
 
     def work(self, request: Request) -> Work:
         staging = self._epoch.delivery.reserve() if self._epoch.threaded else None
@@ -77,6 +95,8 @@ class StreamRoute(Route):
         with profiled("load"), in_saved_epoch(stream.resumed):
             samples = self._take(worker, stream, loaded)
         loaded.seconds["load"] = perf_counter() - start
+        if not stream.batches:
+            stream.fingerprint = fingerprint(samples[:_FINGERPRINTED])
         incomplete = stream.ended and len(samples) + len(loaded.failures) < self._batch_size
         if samples and not (incomplete and self._epoch.drop_last):
             loaded.size = len(samples)
@@ -114,4 +134,6 @@ class StreamRoute(Route):
         own = _own_states(dataset=worker.dataset, iterator=iterator)
         if own and self._epoch.seeded and worker.scope.streams:
             own["random"] = worker.scope.streams.states()
+        if not own and stream.fingerprint is not None:
+            own["first_fingerprint"] = stream.fingerprint
         return {"batches": stream.batches, "count": stream.count, "ended": stream.ended, **own}
