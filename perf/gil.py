@@ -1,6 +1,6 @@
 """Time what the GIL costs: the training step beside a worker, and a dataset made of tiny calls.
 
-On free-threaded Python it times instead how a pure-Python dataset scales.
+On free-threaded Python, with PYTHON_GIL=0, it times instead how a pure-Python dataset scales.
 """
 
 import sys

@@ -268,3 +268,40 @@ def test_workers_inherit_grad_mode_and_context_variables():
     variable.set(5)
     with torch.no_grad():
         assert list(DataLoader(dataset, None, num_workers=2)) == [[False, 5]] * 2
+
+
+class Holder:
+    def __init__(self, values):
+        self.values = values
+
+
+def test_objects_in_a_batch_are_not_the_datasets():
+    records = [Holder(np.ones(1)) for _ in range(4)]
+    records[0].itself = records[0]
+    loader = DataLoader(records, 2, num_workers=2, collate_fn=list, persistent_workers=True)
+    for record in (record for _ in range(2) for batch in loader for record in batch):
+        assert type(record) is Holder and record.values == 1
+        record.values += 1
+    first = next(iter(loader))[0]
+    assert first.itself is first
+
+
+def test_stop_iteration_in_collate_fn_ends_one_workers_stream():
+    def collate(samples):
+        return samples if samples[0][0] >= 100 else next(iter(()))
+
+    assert_matches_fork(lambda: Shards([4, 6]), collate_fn=collate)
+
+
+def test_code_that_reaches_for_pythons_hidden_generator():
+    assert_matches_fork(lambda: Samples(6, lambda *_: random._inst.random()))
+
+
+def test_a_samplers_state_dict_may_fail():
+    class Sampler(list):
+        def state_dict(self):
+            raise NotImplementedError
+
+        load_state_dict = state_dict
+
+    assert_matches_fork(lambda: Samples(4), sampler=Sampler([3, 1, 2]))

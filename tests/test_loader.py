@@ -3,6 +3,7 @@ import gc
 import inspect
 import multiprocessing
 import pickle
+import sysconfig
 import threading
 import traceback
 
@@ -262,3 +263,14 @@ def test_needs_neither_shared_memory_nor_descriptors_nor_pickling():
         print(torch.cat([batch[0] for batch in kept])[:, -1].tolist() == list(range(400)))
     """)
     assert output.strip() == "True"
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free threading")
+def test_the_gil_stays_off(monkeypatch):
+    monkeypatch.delenv("PYTHON_GIL", raising=False)
+    source = """
+        import sys, torch, threadloader
+        list(threadloader.DataLoader(range(4), num_workers=2, collate_fn=lambda _: torch.rand(1)))
+        print(sys._is_gil_enabled(), threadloader.vision.kernel.MISSING)
+    """
+    assert run_script(source) == "False None\n"

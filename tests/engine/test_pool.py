@@ -82,6 +82,14 @@ def test_a_pace_of_two_runs_two_at_once(pool):
     assert finish(pool, job).error is None and max(most) == 2
 
 
+@pytest.mark.parametrize("pace", [1, ON_DEMAND])
+def test_the_pace_gives_way_to_parts_that_wait_for_one_another(pool, pace):
+    barrier = threading.Barrier(len(pool.workers))
+    pool.set_pace(pace)
+    pool.submit(job := Job([Part(lambda _: barrier.wait(20))] * barrier.parties))
+    assert finish(pool, job).error is None
+
+
 def test_the_pace_never_changes_the_batches(monkeypatch):
     paces = iter([3, 2, 1, ON_DEMAND] * 99)
     monkeypatch.setattr(pacing.Pacer, "observe", lambda *_: next(paces))

@@ -4,12 +4,17 @@ import functools
 import gc
 import io
 import itertools
+import multiprocessing
+import pickle
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
+from torchvision import tv_tensors
 
 from tests.loaders import Samples, assert_matches_fork
 from threadloader import DataLoader
@@ -62,7 +67,58 @@ def with_views(make):
     return Samples(9, lambda s, _: bump(s.part, 0) + s.whole[2], whole=whole, part=whole[2:])
 
 
+def on_one_memory(array, tensor):
+    return Samples(9, lambda s, _: bump(s.array, 0) + s.tensor[0], array=array, tensor=tensor)
+
+
+def ragged():
+    rows = np.empty(2, object)
+    rows[:] = [0], [0, 0]
+    return Samples(9, lambda s, _: bump(s.rows[1], 0), rows=rows)
+
+
+def with_weak_parent(weak, follow):
+    dataset = Samples(9, lambda s, _: bump(vars(s), "calls") + follow(s.parent).calls, calls=0)
+    dataset.parent = weak(dataset)
+    return dataset
+
+
+def in_a_long_and_a_short_container():
+    keys = [Slotted() for _ in range(3000)]
+    return Samples(9, lambda s, i: s.names[s.keys[i]], keys=keys, names=dict.fromkeys(keys[:9], 1))
+
+
+def counting_in(values):
+    return Samples(9, lambda s, _: int(bump(s.values, 0)), values=values)
+
+
+class Namesake(Slotted):
+    __module__ = "lightning_data"
+
+
+class LongList(list):
+    calls = 0
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return self.calls
+
+
 STATEFUL = {
+    "unpickled array": lambda: counting_in(pickle.loads(pickle.dumps(np.zeros(999)))),
+    "protocol 5": lambda: counting_in(pickle.loads(pickle.dumps(np.zeros(999), 5))),
+    "tensor subclass": lambda: counting_in(tv_tensors.Mask(torch.zeros(1, 1))),
+    "object array": ragged,
+    "tensor on an array": lambda: on_one_memory(array := np.zeros(2), torch.from_numpy(array)),
+    "array on a tensor": lambda: on_one_memory((tensor := torch.zeros(2)).numpy(), tensor),
+    "weak reference": lambda: with_weak_parent(weakref.ref, lambda parent: parent()),
+    "weak proxy": lambda: with_weak_parent(weakref.proxy, lambda parent: parent),
+    "long and short": in_a_long_and_a_short_container,
+    "module named like a library": lambda: Samples(9, lambda s, _: s.it.step(), it=Namesake()),
+    "subclass of list": lambda: LongList(range(70_000)),
     "attribute": lambda: Samples(9, lambda s, _: bump(vars(s), "calls"), calls=0),
     "nested": lambda: Samples(9, lambda s, _: bump(s.deep[0]["a"], 0), deep=({"a": [0]},)),
     "slots": lambda: Samples(9, lambda s, _: s.helper.step(), helper=Slotted()),
@@ -132,6 +188,49 @@ def test_bulk_data_and_means_of_communication_are_shared():
     }
     twin, _ = copied(Samples(1, **shared))
     assert [name for name, value in shared.items() if getattr(twin, name) is not value] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is shared")
+def test_a_tensor_on_memory_from_multiprocessing_stays_shared():
+    cache = torch.from_numpy(np.ctypeslib.as_array(multiprocessing.RawArray("d", 8)))
+    list(DataLoader(Samples(8, lambda s, i: bump(s.cache, i), cache=cache), num_workers=2))
+    assert cache.tolist() == [1] * 8
+
+
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
+def test_each_worker_may_cut_down_its_dataframe():
+    frame = pytest.importorskip("pandas").DataFrame({"a": range(8)})
+
+    def shard(worker):
+        get_worker_info().dataset.frame.drop(range(worker, 8, 2), inplace=True)
+
+    dataset = Samples(4, lambda s, index: s.frame.a.iloc[index], frame=frame)
+    assert_matches_fork(lambda: dataset, worker_init_fn=shard)
+
+
+def test_copies_can_be_edited_under_inference_mode():
+    with torch.inference_mode():
+        assert_matches_fork(lambda: counting_in(torch.zeros(1)))
+
+
+def test_copies_do_not_pile_up_in_cycles_or_method_caches():
+    alive = weakref.WeakSet()
+
+    class Cyclic(Samples):
+        @functools.cache  # noqa: B019
+        def __getitem__(self, index):
+            alive.add(self)
+            return index
+
+    dataset = Cyclic(4)
+    dataset.itself = dataset
+    gc.disable()
+    try:
+        for _ in range(30):
+            list(DataLoader(dataset, num_workers=2))
+        assert len(alive) <= 10
+    finally:
+        gc.enable()
 
 
 def test_many_small_arrays_count_as_bulk():

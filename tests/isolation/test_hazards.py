@@ -4,13 +4,13 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from torch.utils.data import Subset
 
 from tests.loaders import Samples, draw
 from threadloader import DataLoader
 
 DATABASE = None
+DATASET = Samples(2)
 
 
 def run(dataset, **options):
@@ -26,9 +26,18 @@ def test_a_file_opened_early():
             run(Samples(4, lambda *_: file.tell()))
 
 
-def test_a_generator_made_early():
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_generator_made_early(workers):
     with pytest.warns(UserWarning, match="dataset.lines is a generator"):
-        run(Samples(2, lines=(line for line in "ab")))
+        list(DataLoader(Samples(2, lines=(line for line in "ab")), num_workers=workers))
+
+
+def test_setting_an_attribute_on_the_original_dataset():
+    def tag(worker):
+        DATASET.worker = worker
+
+    with pytest.warns(UserWarning, match="tag sets an attribute of the global DATASET"):
+        run(DATASET, worker_init_fn=tag)
 
 
 def test_a_connection_opened_early():
@@ -46,43 +55,6 @@ def test_state_in_a_global():
 
     with pytest.warns(UserWarning, match="connect assigns to the outer variable DATABASE"):
         run(Samples(2), worker_init_fn=connect)
-
-
-def test_a_file_opened_on_the_class():
-    class Lazy(Samples):
-        file = None
-
-        def __getitem__(self, index):
-            Lazy.file = Lazy.file or open(__file__)  # noqa: SIM115
-            return index
-
-    with pytest.warns(UserWarning, match="Lazy.file was opened on the class"):
-        run(Lazy(4))
-    Lazy.file.close()
-
-
-def edit_row(dataset, index):
-    row = dataset.data[index]
-    row += 1
-    return index
-
-
-def edit_record(dataset, index):
-    dataset.data[index]["seen"] = True
-    return index
-
-
-@pytest.mark.parametrize(
-    "data, edit",
-    [
-        (lambda: np.zeros((8, 3 << 20), np.uint8), edit_row),
-        (lambda: torch.zeros(8, 1 << 20), edit_row),
-        (lambda: [{} for _ in range(70_000)], edit_record),
-    ],
-)
-def test_editing_big_data_in_place(data, edit):
-    with pytest.warns(UserWarning, match=r"dataset.data changed.*\.copy\(\)"):
-        run(Samples(8, edit, data=data()))
 
 
 def test_signal_in_a_worker():

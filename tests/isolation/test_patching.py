@@ -130,7 +130,8 @@ def test_patched_functions_pickle_and_describe_themselves(workers_running):
         data = pickle.dumps(function)
         assert b"threadloader" not in data and pickle.loads(data) is function
         assert copy.deepcopy(function) is function and function.__doc__
-    assert random.randint.__name__ == "randint" and random.random.__self__ is random._inst
+    assert random.randint.__name__ == "randint"
+    assert random.random.__self__.getstate() == random._inst.getstate() == random.getstate()
     assert list(inspect.signature(random.randint).parameters) == ["a", "b"]
     assert list(inspect.signature(torch.manual_seed).parameters) == ["seed"]
     assert "default_generator" in inspect.getsource(torch.get_rng_state)

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import threadloader
-from tests.loaders import Samples, assert_same, seed_everything
+from tests.loaders import Samples, assert_same, forked_loader, seed_everything
 from tests.pictures import (
     RESIZE_SLACK,
     assert_same_pixels,
@@ -36,7 +36,7 @@ def assert_like_torch(dataset, *args, levels=RESIZE_SLACK, ours=None, **options)
     loader = DataLoader(dataset, *args, **options, **{"native": True, **(ours or {})})
     mine = [*loader, *loader]
     seed_everything(3)
-    loader = torch.utils.data.DataLoader(dataset, *args, **options)
+    loader = forked_loader(dataset, *args, **options)
     for (images, labels), theirs in zip(mine, [*loader, *loader], strict=True):
         assert_same_pixels(images, theirs[0], levels)
         assert_same(labels, theirs[1])

@@ -31,5 +31,6 @@ def test_there_is_one_filter_however_often_others_go_before_it():
         warnings.simplefilter("error")
         with quiet_pillow():
             make_pillow_warn()
-    assert len(warnings.filters) == 2
-    assert pickle.loads(pickle.dumps(warnings.filters)) == warnings.filters  # as scikit-learn does
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
+    assert len(filters) == 2
+    assert pickle.loads(pickle.dumps(filters)) == filters  # as scikit-learn does

@@ -1,18 +1,23 @@
 """The host memory that workers fill for one batch. The training thread reserves it."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from .levels import Levels
-from .structure import map_leaves, moves_itself, pins_itself, shallow_copy
+from .structure import is_plain_record, map_leaves, moves_itself, pins_itself, shallow_copy
 from .tensors import dressed_as, is_strided, lay_out, strides_of, tensor_on
 
 Allocate = Callable[[int], torch.Tensor]  # so many bytes, as a uint8 tensor
+
+_RECORD_DEPTH = 2  # objects further in are more likely the dataset's machinery than its samples
 
 
 class ImageBuffer:
@@ -97,16 +102,22 @@ class Staging:
         """For the worker: copies what the batch may share with the dataset, as leaving a process
         does. Otherwise a reused scratch array would overwrite batches, and the loop's in-place
         edits would reach the dataset."""
-        copies: dict[int, tuple[Any, Any]] = {}
-
-        def own(leaf: Any) -> Any:
-            if id(leaf) not in copies:
-                copies[id(leaf)] = leaf, self._copy(leaf)
-            return copies[id(leaf)][1]
-
-        batch = map_leaves(batch, own)
+        batch = map_leaves(batch, partial(self._own, {}, _RECORD_DEPTH))
         self._storages.clear()  # collate_fn's intermediate results
         return batch
+
+    def _own(self, copies: dict[int, tuple[Any, Any]], depth: int, leaf: Any) -> Any:
+        if id(leaf) in copies:
+            return copies[id(leaf)][1]
+        if depth and is_plain_record(leaf):
+            # One that cannot be taken apart still arrives, as it is.
+            with suppress(TypeError, RecursionError):
+                twin = copy.copy(leaf)
+                copies[id(leaf)] = leaf, twin
+                vars(twin).update(map_leaves(vars(leaf), partial(self._own, copies, depth - 1)))
+                return twin
+        copies[id(leaf)] = leaf, self._copy(leaf)
+        return copies[id(leaf)][1]
 
     def _whole_block(self, size: int) -> torch.Tensor:
         """Exactly so many bytes."""

@@ -1,5 +1,6 @@
 """The threads. They hold no reference to whoever feeds them, so dropping that can stop them."""
 
+import math
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
+from time import monotonic
 from typing import NamedTuple
 
 from . import shutdown
@@ -17,6 +19,9 @@ from .pacing import ON_DEMAND
 # How long resting threads stay. A caller that carries on after an error gets the same threads,
 # which matters to a sqlite connection; one that gives up is not left with them.
 _LINGER_SECONDS = 0.5
+# A part that keeps the loop waiting for this long, beyond several usual parts, is taken to be
+# blocked. It may be waiting for a worker that the pace holds back, so the pace gives way.
+_STALL_SECONDS, _STALL_PARTS = 0.2, 8
 
 
 class _Task(NamedTuple):
@@ -43,6 +48,8 @@ class Pool:
         self._running: dict[int, Job] = {}
         self._awaited: Callable[[], object] | None = None
         self._pace = len(workers)
+        self._stalled: set[int] = set()
+        self._last_part_cpu = 0.0
         self._resting = False
 
     @property
@@ -69,11 +76,25 @@ class Pool:
             self._awaited = ready
             try:
                 self._get_going()
-                in_time = self._progress.wait_for(lambda: self.stopped or ready(), seconds)
+                in_time = self._wait_for(lambda: self.stopped or ready(), seconds)
             finally:
                 self._awaited = None
         self._require_usable()
-        return bool(in_time)
+        return in_time
+
+    def _wait_for(self, ready: Callable[[], object], seconds: float | None) -> bool:
+        start, limit = monotonic(), math.inf if seconds is None else seconds
+        patience = min(_STALL_SECONDS + _STALL_PARTS * self._last_part_cpu, limit / 2)
+        waited = 0.0
+        # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
+        while not self._progress.wait_for(ready, min(_STALL_SECONDS, limit - waited)):
+            waited = monotonic() - start
+            if waited >= limit:
+                return False
+            if waited >= patience and self._pace < len(self.workers):
+                self._stalled = set(self._running)
+                self._wake()
+        return True
 
     def set_pace(self, pace: int) -> None:
         """How many workers may run at once, or ON_DEMAND."""
@@ -149,7 +170,7 @@ class Pool:
 
     def _candidates(self) -> Sequence[int]:
         """The workers that the pace allows to start a part now."""
-        if self._pace >= len(self.workers):
+        if self._pace >= len(self.workers) or self._stalled:
             return range(len(self.workers))
         limit = self._pace
         if limit == ON_DEMAND:
@@ -182,6 +203,8 @@ class Pool:
         seconds = task.job.run(task.part, self.workers[number], BaseException)
         with self._lock:
             del self._running[number]
+            self._stalled.discard(number)
+            self._last_part_cpu = seconds[1]
             task.job.record(*seconds)
             if not task.job.unfinished and self._awaited and self._awaited():
                 self._progress.notify()

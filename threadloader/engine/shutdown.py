@@ -59,7 +59,8 @@ def _stop_all() -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
     with suppress(KeyboardInterrupt):
         join(threads | busy)
-    if any(thread.is_alive() for thread in busy):
+    helpers = (each for each in threading.enumerate() if hasattr(each, "started_by_worker"))
+    if any(thread.is_alive() for thread in (*busy, *helpers)):
         _park_instead_of_aborting()
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ..engine.pool import InlinePool, Pool
-from ..isolation.hazards import Watch
 from ..isolation.scope import Scope, UserCode, inline_scope, isolated_scopes
+from ..isolation.watch import Watch
 from ..routes.choice import Choice
 from ..routes.worker import Worker
 

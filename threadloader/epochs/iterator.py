@@ -199,6 +199,8 @@ class ThreadIterator(_BaseDataLoaderIter):
         self._feed = None
         self._stop_workers()
 
+    _shutdown_workers = close  # torch's name, which people call to end persistent workers
+
     def _stop_workers(self) -> None:
         if self._crew is not None:
             self._finalizer()

@@ -90,7 +90,7 @@ class Order:
         if len(saved.generators) != len(self._generators):
             raise ValueError("cannot resume: the saved loader had another generator= or sampler")
         users_epoch = getattr(self._with_epoch, "epoch", None)
-        replays = self._stateful is None or not self._knows_its_place(saved)
+        replays = not self._knows_its_place(saved)
         self._go_back(saved, saved.first_sampler_state if replays else saved.sampler_state)
         self._indices = iter(self._sampler)
         if saved.base_seed_drawn_late:
@@ -135,6 +135,8 @@ class Order:
 
     def _knows_its_place(self, saved: Position) -> bool:
         """A sampler's state may hold only what decides the order. Then it stands still."""
+        if self._stateful is None or saved.sampler_state is None:
+            return False
         self._go_back(saved, saved.sampler_state)
         states = [fingerprint(self._snapshot()) for _ in islice(self._stateful, 2)]
         return states[0] != states[1] if len(states) == 2 else saved.delivered != 1
@@ -204,10 +206,13 @@ class Order:
             position.delivered += 1
 
     def _snapshot(self) -> Any:
-        return None if self._stateful is None else snapshot_of(self._stateful)
+        try:
+            return None if self._stateful is None else snapshot_of(self._stateful)
+        except Exception:  # torch's loader never asks, so it must not matter; a replay serves
+            return None
 
     def _load(self, state: Any) -> None:
-        if self._stateful is not None:
+        if self._stateful is not None and state is not None:
             self._stateful.load_state_dict(copy.deepcopy(state))
 
     def _set_epoch(self, epoch: int | None) -> None:

@@ -5,6 +5,7 @@ import functools
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +13,10 @@ import numpy as np
 import torch
 
 from . import kinds
+from .memory import root_of
 from .patching import stand_in_for
 from .random_patches import ThreadRandomState
-from .survey import How, Survey, root_of
+from .survey import How, Survey
 
 
 class Copy:
@@ -41,6 +43,9 @@ class Copy:
             self._fill_attributes(original, twin)
         for original, twin, base in shells:  # second, since hashing a key may need its attributes
             self._fill_items(original, twin, base)
+        for key, (original, how) in survey.copied.items():
+            for place, item in enumerate(original.flat) if how is How.OBJECTS else ():
+                self._twins[key][np.unravel_index(place, original.shape)] = self[item]
 
     def __getitem__(self, value: Any) -> Any:
         if type(value) in kinds.ATOMS:
@@ -60,7 +65,8 @@ class Copy:
             return ThreadRandomState()
         if how is How.ARRAY:
             root = root_of(original)
-            memory = self._once(id(root), lambda: root.copy("K"))
+            root = self._survey.roots[root.ctypes.data, root.nbytes]
+            memory = self._copy_root(root)
             if original is root or not original.size:
                 return memory if original is root else original
             start = original.ctypes.data - root.ctypes.data
@@ -69,10 +75,19 @@ class Copy:
         if how is How.TENSOR:
             storage = original.untyped_storage()
             twin = torch.empty(0, dtype=original.dtype, device="cpu")
-            memory = self._once(storage._cdata, storage.clone)
+            array = self._survey.roots.get((storage.data_ptr(), storage.nbytes()))
+            if array is None:
+                memory = self._once(storage._cdata, storage.clone)
+            else:  # an array shows the same memory
+                flat = self._copy_root(array).reshape(-1, order="A").view(np.uint8)
+                memory = self._once(storage._cdata, torch.from_numpy(flat).untyped_storage)
             twin.set_(memory, original.storage_offset(), original.shape, original.stride())
+            if type(original) is not torch.Tensor:
+                twin = twin.as_subclass(type(original))
             vars(twin).update(vars(original))
             return twin
+        if how in (How.FRAME, How.FRAME_VIEW):
+            return original.copy(deep=how is How.FRAME)
         if type(original) is torch.Generator:
             return torch.Generator(original.device).set_state(original.get_state())
         try:
@@ -84,6 +99,9 @@ class Copy:
         except Exception:  # such as an iterator over a generator
             self._survey.uncopied.add(id(original))
             return original
+
+    def _copy_root(self, root: np.ndarray) -> np.ndarray:
+        return self._once(id(root), lambda: root.copy("K"))
 
     def _once(self, key: int, make: Any) -> Any:
         if key not in self._memory:
@@ -107,14 +125,19 @@ class Copy:
             if base is defaultdict:
                 twin.default_factory = self[original.default_factory]
             if not deep and base is not OrderedDict:
-                dict.update(twin, dict.items(original))
+                keys, values = list(dict.keys(original)), list(dict.values(original))
+                dict.update(twin, zip(self._known(keys), self._known(values), strict=True))
                 return
             for key, item in list(base.items(original)):
                 base.__setitem__(twin, self[key], self[item])
             return
-        items = list(base.__iter__(original))
-        items = [self[item] for item in items] if deep else items
+        items: Any = list(base.__iter__(original))
+        items = [self[item] for item in items] if deep else self._known(items)
         base.__init__(twin, items, *([original.maxlen] if base is deque else []))
+
+    def _known(self, items: list[Any]) -> Iterator[Any]:
+        """An item of a long container may have been copied by way of a short one."""
+        return map(self._twins.get, map(id, items), items)
 
     def _rebuild(self, value: Any) -> Any:
         """An immutable object is made anew only if something in it has been copied."""
@@ -128,6 +151,8 @@ class Copy:
             twin: Any = tuple.__new__(kind, items)
             self._fill_attributes(value, twin)
             return twin
+        if kind in (weakref.ref, *weakref.ProxyTypes):
+            return self._repoint(value)
         if kind is functools.partial:
             twin = functools.partial(self[value.func], *self[value.args], **self[value.keywords])
             vars(twin).update(vars(value))
@@ -143,6 +168,14 @@ class Copy:
                 is_python = kind is types.MethodType
                 return kind(value.__func__, owner) if is_python else getattr(owner, value.__name__)
         return value
+
+    def _repoint(self, reference: Any) -> Any:
+        is_proxy = type(reference) is not weakref.ref
+        with suppress(ReferenceError, AttributeError):
+            target = reference.__repr__.__self__ if is_proxy else reference()
+            if self[target] is not target:
+                return (weakref.proxy if is_proxy else weakref.ref)(self[target])
+        return reference
 
     def _redirect(self, function: types.FunctionType) -> types.FunctionType:
         """A closure over the dataset, or over a part of it, sees the worker's copy."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 class _Current(threading.local):
     streams: "Streams | None" = None
     worker_info: Any = None
+    helpers: dict[int, dict[str, Any]] | None = None  # vars(current) of the threads it has started
     new_storage: Callable[[int], Any] | None = None  # stands in for shared memory
 
 

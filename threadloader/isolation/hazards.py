@@ -4,21 +4,16 @@ import dis
 import sysconfig
 import types
 import warnings
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
 
-import numpy as np
-import torch
 from torch.utils.data import Dataset
 
 from . import kinds
 from .survey import Survey, closure_of, spell
 
-_SAMPLED_VALUES = 509  # prime, so that the samples do not line up with one column
-_SAMPLED_ITEMS = 31
-_MOST_WATCHED = 64
+_MOST_WARNINGS = 64
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 _OPEN_LAZILY = (
@@ -30,6 +25,8 @@ _REMEDIES = {
     "SQLite objects created in a thread": f"Workers are threads. {_SQLITE}",
     "only works in main thread": "Workers are threads, which cannot call signal.signal(). Remove "
     "the call: Ctrl-C reaches the main thread alone, and timeout= bounds a slow sample.",
+    "'_thread._local' object has no": "Workers are new threads, and a threading.local starts empty "
+    "on each. Use a plain attribute: every worker has its own copy of the dataset.",
     "is already open in this process": "Workers are threads, and LMDB opens a path once in a "
     "process. Close the environment that was opened outside the loader, or let the dataset use it.",
 }
@@ -44,7 +41,7 @@ def add_remedy(error: BaseException, handles: list[str]) -> None:
             error.add_note(remedy + early)
 
 
-def warn_of_shared_state(survey: Survey) -> None:
+def warn_of_shared_state(survey: Survey, workers: int) -> None:
     handles = [(spell(path), description) for path, description in survey.handles]
     handles += [
         (spell(survey.iterators[key]), "an iterator")
@@ -52,14 +49,29 @@ def warn_of_shared_state(survey: Survey) -> None:
     ]
     assigned = []
     for function in _user_functions(survey):
-        read, written = _outer_names(function.__code__)
+        read, written, edited = _outer_names(function.__code__)
         place = function.__qualname__
         outer = {name: function.__globals__.get(name) for name in read} | dict(closure_of(function))
         for name, value in outer.items():
             if description := kinds.describe_handle(value):
                 handles.append((f"the variable {name} in {place}", description))
-        assigned += [(place, name) for name in written]
-    for name, description in handles[:_MOST_WATCHED]:
+        assigned += [(place, name) for name in written if workers > 1]
+        for name in edited:
+            if id(outer[name]) in survey.copied:
+                warnings.warn(
+                    f"{place} sets an attribute of the global {name}, but each worker reads a copy "
+                    "of that object. Reach it through get_worker_info().dataset instead.",
+                    stacklevel=2,
+                )
+    for name, description in handles[:_MOST_WARNINGS]:
+        if description in kinds.ONE_SHOT:
+            warnings.warn(
+                f"{name} is {description} from before the loader started, which cannot be copied. "
+                "All workers and epochs use up the same one. Make it in __iter__ instead.",
+                stacklevel=2,
+            )
+        if description in kinds.ONE_SHOT or workers == 1:
+            continue
         remedy = _SQLITE if "sqlite" in description else f"{_OPEN_LAZILY}."
         warnings.warn(
             f"{name} is {description} from before the loader started. All workers share it and "
@@ -90,80 +102,17 @@ def _user_functions(survey: Survey) -> Iterator[types.FunctionType]:
 
 
 @lru_cache(maxsize=1024)
-def _outer_names(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that the code reads, and the globals and nonlocals that it assigns."""
-    read, written = set(), set()
-    for step in dis.get_instructions(code):
+def _outer_names(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
+    """The globals that the code reads, the globals and nonlocals that it assigns, and the globals
+    whose attributes it assigns."""
+    read, written, edited = set(), set(), set()
+    for step, following in pairwise(dis.get_instructions(code)):
         if step.opname == "LOAD_GLOBAL":
             read.add(step.argval)
+            if following.opname == "STORE_ATTR":
+                edited.add(step.argval)
         elif step.opname == "STORE_GLOBAL" or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         ):
             written.add(step.argval)
-    return sorted(read), sorted(written)
-
-
-class Watch:
-    """Notices, from samples, when data that all workers share changes during an epoch."""
-
-    def __init__(self, survey: Survey) -> None:
-        self._probes: list[tuple[str, Callable[[], Any]]] = [
-            (spell(path), partial(_fingerprint, value))
-            for path, value in survey.bulk[:_MOST_WATCHED]
-        ]
-        self._classes = [
-            kind
-            for kind in survey.classes
-            if issubclass(kind, Dataset) and kinds.package_of(kind) != "torch"
-        ]
-        self.start()
-
-    def start(self) -> None:
-        self._prints = [probe() for _, probe in self._probes]
-        self._class_handles = set(self._handles_on_classes())
-
-    def check(self) -> None:
-        for (name, probe), before in zip(self._probes, self._prints, strict=True):
-            if probe() != before:
-                warnings.warn(
-                    f"{name} changed during the epoch. It is too big to copy, so all workers and "
-                    "the training loop share it and see each other's edits. Copy a sample before "
-                    "editing it in place (.copy() or .clone()), make big scratch arrays on first "
-                    'use, or pass isolation="deep". A cache that is only ever filled is harmless.',
-                    stacklevel=2,
-                )
-        for name in set(self._handles_on_classes()) - self._class_handles:
-            warnings.warn(
-                f"{name} was opened on the class, so all workers share it and can get wrong data. "
-                "Assign it to self instead.",
-                stacklevel=2,
-            )
-
-    def _handles_on_classes(self) -> Iterator[str]:
-        for kind in self._classes:
-            for name, value in list(vars(kind).items()):
-                if type(value) is not types.FunctionType and kinds.describe_handle(value):
-                    yield f"{kind.__name__}.{name}"
-
-
-def _fingerprint(value: Any, depth: int = 2) -> Any:
-    kind = type(value)
-    if kind is torch.Tensor and value.is_cpu and value.layout is torch.strided:
-        try:
-            return value._version, _fingerprint(value.numpy(), depth)
-        except (TypeError, RuntimeError):  # a dtype that numpy lacks, or an inference tensor
-            return 0 if value.is_inference() else value._version
-    if issubclass(kind, np.ndarray):
-        count = min(_SAMPLED_VALUES if depth == 2 else _SAMPLED_ITEMS, value.size)
-        places = np.linspace(0, value.size - 1, count, dtype=np.int64)
-        return np.asarray(value).flat[places].tobytes()
-    if depth and issubclass(kind, list | tuple):
-        items = value[:: max(len(value) // _SAMPLED_ITEMS, 1)]
-    elif depth and issubclass(kind, dict):
-        try:
-            items = list(islice(dict.values(value), _SAMPLED_ITEMS))
-        except RuntimeError:  # it is changing size right now
-            return None
-    else:
-        return id(value)
-    return len(value), [_fingerprint(item, depth - 1) for item in items]
+    return sorted(read), sorted(written), sorted(edited)

@@ -41,11 +41,12 @@ _SHARED_PACKAGES = frozenset(
 # The training machinery, which a dataset reaches through a data module's bound methods. A user's
 # subclass, such as that data module, is still copied.
 _SHARED_MODULES = (
-    *("accelerate", "lightning", "pytorch_lightning", "transformers.trainer", "wandb"),
-    *("threadloader.engine", "threadloader.epochs", "threadloader.isolation"),
+    *("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.", "wandb."),
+    *("threadloader.engine.", "threadloader.epochs.", "threadloader.isolation."),
     *("torch._dynamo", "torch._ops", "torch.distributed", "torch.jit", "torch.optim"),
-    *("torch.storage", "torch.utils.tensorboard"),
+    *("torch.storage", "torch.utils.tensorboard", "transformers.trainer"),
 )
+ONE_SHOT = ("a generator", "an iterator")
 _HEAP_TYPE, _IMMUTABLE_OR_ABSTRACT_C_TYPE = 1 << 9, 1 << 8 | 1 << 7
 
 
@@ -58,6 +59,10 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     """isinstance() for a library that may not be imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and issubclass(type(value), kind)
+
+
+def is_frame(value: Any) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
 
 
 def package_of(kind: type) -> str:
@@ -74,7 +79,7 @@ def copyable_base(kind: type) -> type | None:
             is_mixin = each is not kind and package_of(each) == "typing"
             if package_of(each) in _SHARED_PACKAGES and not is_mixin:
                 return None
-        if str(kind.__module__).startswith(_SHARED_MODULES):
+        if f"{kind.__module__}.".startswith(_SHARED_MODULES):
             return None
     if any(_has_hidden_state(each) for each in kind.__mro__ if each not in _BASES):
         return None
@@ -146,4 +151,6 @@ def describe_handle(value: Any) -> str | None:
     ):
         if is_instance(value, module, name):
             return description
+    if hasattr(kind, "__next__") and package_of(kind) in ("pandas", "pyarrow"):
+        return "an iterator"
     return None

@@ -14,6 +14,7 @@ from .patching import StandIn, divert, once, replace_everywhere
 from .streams import DISPATCH_KEY, DISPATCH_KEY_NAME
 
 HIDDEN_GENERATOR = np.random.mtrand._rand
+_HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its stand-in does not replace it
 
 _libraries: list[Library] = []  # their kernels last as long as they do
 
@@ -23,6 +24,13 @@ class ThreadRandomState(np.random.RandomState):
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(current.streams.numpy if current.streams else HIDDEN_GENERATOR, name)
+
+
+class ThreadRandom(random.Random):
+    """The same for `random._inst`, which networkx draws from."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(current.streams.python if current.streams else _HIDDEN_RANDOM[0], name)
 
 
 @once
@@ -38,6 +46,7 @@ def _method_of(stream: str, name: str) -> Callable[..., Any] | None:
 
 
 def _python_stand_ins() -> Iterator[tuple[Any, Any]]:
+    yield _HIDDEN_RANDOM[0], ThreadRandom.__new__(ThreadRandom)
     for name, function in vars(random).items():
         if isinstance(getattr(function, "__self__", None), random.Random):
             yield function, StandIn(function, partial(_method_of, "python", name), "random")

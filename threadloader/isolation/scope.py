@@ -2,8 +2,10 @@
 
 import contextvars
 import copy
+import gc
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +15,22 @@ from torch.utils.data._utils import worker as torch_worker
 from .copying import Copy
 from .current import current
 from .generators import reseed
-from .hazards import Watch, warn_of_shared_state
+from .hazards import warn_of_shared_state
+from .helper_threads import dismiss
 from .library_patches import patch_libraries
 from .random_patches import patch_random_functions
 from .streams import Streams, derive_seed
 from .survey import Survey, spell
 from .thread_count import set_own_thread_count
 from .torch_patches import patch_torch_for_workers
+from .watch import Watch
 
 ISOLATIONS = ("auto", "deep", "none")
+
+# Copies that outlive their worker, as those with a reference cycle do, by id. Python may not
+# collect them for many epochs, and they hold memory and open files.
+_lingering: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_MOST_LINGERING = 8
 
 
 class UserCode(NamedTuple):
@@ -40,6 +49,8 @@ class Scope:
         self.generators: Sequence[Any] = ()  # those that the user's objects own
         self.handles: list[str] = []  # the names of what was open before the loader started
         self.copy: Copy | None = None
+        self.method_caches: dict[Any, int] = {}
+        self._helpers: dict[int, dict[str, Any]] = {}
         self._has_own_thread = has_own_thread
         self._grad_enabled = torch.is_grad_enabled()
         self._context = contextvars.copy_context()
@@ -52,6 +63,7 @@ class Scope:
             for variable, value in self._context.items():
                 variable.set(value)
             current.worker_info = self.worker_info
+            current.helpers = None if self.worker_info is None else self._helpers
         with self.streams.active() if self.streams else nullcontext():
             yield
 
@@ -65,13 +77,20 @@ class Scope:
     def release(self) -> None:
         """Lets go of the copy, so that what it opened closes on the thread that opened it."""
         if self.worker_info is not None and current.worker_info is self.worker_info:
-            current.worker_info = None
+            current.worker_info = current.helpers = None
+        dismiss(self._helpers)
+        for cache, size in self.method_caches.items():
+            if cache.cache_info().currsize > size:  # its keys would keep every epoch's copies
+                cache.cache_clear()
+        if self.worker_info is not None:
+            with suppress(TypeError):  # a list, say
+                _lingering[id(self.code.dataset)] = self.code.dataset
         self.code, self.worker_info, self.generators = UserCode(None, None, None), None, ()
         self.copy = None
 
 
-def _survey(code: UserCode) -> Survey:
-    return Survey(code._asdict(), copy_long_lists=isinstance(code.dataset, IterableDataset))
+def _survey(code: UserCode, copies: int = 1) -> Survey:
+    return Survey(code._asdict(), isinstance(code.dataset, IterableDataset), copies)
 
 
 def inline_scope(code: UserCode, seeded: bool) -> Scope:
@@ -92,26 +111,29 @@ def isolated_scopes(
     """A scope for each worker, seeded as torch seeds its processes, and a watch on the rest."""
     patch_torch_for_workers()
     patch_libraries()
-    survey = _survey(code)
+    if len(_lingering) >= _MOST_LINGERING:
+        _lingering.clear()
+        gc.collect()
+    survey = _survey(code, count)
     scopes = []
     for number in range(count):
         if deep:
             own_code, generators = _deep_copy(code, survey.generators)
             scope = Scope(own_code, has_own_thread=True)
         else:
-            twins = Copy(survey)
+            with torch.inference_mode(False):  # or a worker could not edit its own tensors
+                twins = Copy(survey)
             generators = [twins[generator] for generator in survey.generators]
             scope = Scope(UserCode(*(twins[part] for part in code)), has_own_thread=True)
             scope.copy = twins
             scope.handles = [spell(path) for path, _ in survey.handles]
-        scope.generators = generators
+        scope.generators, scope.method_caches = generators, survey.method_caches
         scope.streams = Streams(base_seed + number, torch_worker._generate_state(base_seed, number))
         scope.worker_info = _worker_info(scope, number, count, base_seed + number)
         scopes.append(scope)
     if deep:
         return scopes, None
-    if count > 1:
-        warn_of_shared_state(survey)
+    warn_of_shared_state(survey, count)
     return scopes, Watch(survey)
 
 

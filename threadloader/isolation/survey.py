@@ -20,12 +20,14 @@ from torch.utils.data import Dataset
 
 from . import kinds
 from .generators import is_generator
+from .memory import SharedMappings, owner_of, root_of
 from .patching import StandIn, rebind_in_class, rebind_in_function, stand_in_for
-from .random_patches import HIDDEN_GENERATOR, ThreadRandomState
+from .random_patches import HIDDEN_GENERATOR, ThreadRandom, ThreadRandomState
 
 DEEP_ITEMS = 2048  # a longer container is copied, but not the items in it
 SHALLOW_ITEMS = 65536  # a longer container is shared
-MAX_OBJECTS = 50_000
+OBJECTS_IN_ALL = 60_000  # copying them delays the start of every epoch
+LEAST_OBJECTS = 5000  # for each worker
 ARRAY_BYTES = 16 << 20  # a larger array is shared
 TOTAL_BYTES = 32 << 20  # of arrays, for each worker
 
@@ -35,7 +37,10 @@ class How(Enum):
     SHALLOW = auto()
     DEEP = auto()
     ARRAY = auto()
+    OBJECTS = auto()  # an array of them
     TENSOR = auto()
+    FRAME = auto()
+    FRAME_VIEW = auto()  # a new DataFrame on the same data
     GLOBAL_GENERATOR = auto()
 
 
@@ -50,12 +55,6 @@ def spell(path: Path) -> str:
     return path[0] + "".join(reversed(parts))
 
 
-def root_of(values: np.ndarray) -> np.ndarray:
-    while isinstance(values.base, np.ndarray):
-        values = values.base
-    return values
-
-
 def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # an empty cell
@@ -63,21 +62,25 @@ def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 class Survey:
-    def __init__(self, roots: Mapping[str, Any], copy_long_lists: bool) -> None:
+    def __init__(self, roots: Mapping[str, Any], copy_long_lists: bool, copies: int = 1) -> None:
         """`copy_long_lists` is for streams, which often shuffle a list of any length in place."""
         self.copied: dict[int, tuple[Any, How]] = {}
         self.seen: dict[int, Any] = {}
         self.shallow: set[int] = set()  # containers whose items are shared
+        self.roots: dict[tuple[int, int], np.ndarray] = {}  # of copied arrays, by address and size
         self.iterators: dict[int, Path] = {}
         self.uncopied: set[int] = set()  # filled by Copy, where copying fails
         self.bulk: list[tuple[Path, Any]] = []  # shared, although a worker could change it
         self.handles: list[tuple[Path, str]] = []
         self.generators: list[Any] = []
         self.functions: list[types.FunctionType] = []
+        self.method_caches: dict[Any, int] = {}  # lru_caches on those classes, with their sizes
         self.classes: dict[type, None] = {}
         self._copy_long_lists = copy_long_lists
+        self._most_objects = max(OBJECTS_IN_ALL // copies, LEAST_OBJECTS)
+        self._shared_mappings = SharedMappings()
         self._bytes_left = TOTAL_BYTES
-        self._paid_for: dict[int, bool] = {}
+        self._paid_for: dict[tuple[int, int], bool] = {}
         self._queue: deque[tuple[Path, Any]] = deque(((name,), v) for name, v in roots.items())
         while self._queue:
             self._visit(*self._queue.popleft())
@@ -90,7 +93,7 @@ class Survey:
         kind = type(value)
         if kind in kinds.ATOMS or id(value) in self.seen:
             return
-        if issubclass(kind, StandIn) or stand_in_for(value) is not value:
+        if issubclass(kind, StandIn | ThreadRandom) or stand_in_for(value) is not value:
             return
         self.seen[id(value)] = value
         if self._visit_callable(path, value):
@@ -126,6 +129,11 @@ class Survey:
             return self._visit_tensor(path, value)
         if is_generator(value):
             return self._visit_generator(value)
+        if kinds.is_frame(value):
+            fits = self._afford(path, value, id(value), 8 * value.size)
+            if fits:  # the objects in its cells are shared all the same
+                self.bulk.append((path, value))
+            return How.FRAME if fits else How.FRAME_VIEW
         if kind in (bytearray, array.array):
             size = memoryview(value).nbytes
             return How.SHALLOW if self._afford(path, value, id(value), size) else None
@@ -159,28 +167,48 @@ class Survey:
         if not values.flags.writeable:
             return None
         root = root_of(values)
-        if isinstance(root, np.memmap):
-            return None  # shared between processes too
-        owner: Any = root.base
-        if owner is not None and (not isinstance(owner, torch.Tensor) or owner.is_shared()):
-            return None  # someone else's memory, which is often shared on purpose
-        plain = type(values) is np.ndarray and not root.dtype.hasobject and root.flags.forc
-        if self._afford(path, values, id(root), root.nbytes):
-            return How.ARRAY if plain else How.SHALLOW
-        return None
+        owner = owner_of(root)
+        if owner is not None and type(owner) not in (bytes, bytearray):
+            is_tensor = isinstance(owner, torch.Tensor)
+            if self._shared_mappings.hold(root.ctypes.data, if_unknown=not is_tensor):
+                return None  # shared between processes too
+            if isinstance(owner, torch.Tensor) and owner.is_shared():
+                return None
+            if not is_tensor:  # a copy would no longer follow whoever owns the memory
+                self.bulk.append((path, values))
+                return None
+        if not self._afford(path, values, root.ctypes.data, root.nbytes):
+            return None
+        if values.dtype == object and values.size <= DEEP_ITEMS:
+            for place, item in enumerate(values.flat):
+                self._add(path, ".flat[{}]", place, item)
+            return How.OBJECTS
+        if root.dtype.hasobject:
+            self.bulk.append((path, values))
+        elif type(values) is np.ndarray and root.flags.forc:
+            self.roots.setdefault((root.ctypes.data, root.nbytes), root)
+            return How.ARRAY
+        return How.SHALLOW
 
     def _visit_tensor(self, path: Path, tensor: torch.Tensor) -> How | None:
-        if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
-        if not tensor.is_cpu or tensor.requires_grad or tensor.is_nested or tensor.is_quantized:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return None
-        if tensor.is_shared() or tensor.is_conj() or tensor.is_neg():
+        if not tensor.is_cpu or tensor.is_shared() or tensor.is_conj() or tensor.is_neg():
             return None
         storage = tensor.untyped_storage()
-        return How.TENSOR if self._afford(path, tensor, storage._cdata, storage.nbytes()) else None
+        address = storage.data_ptr()
+        if not storage.resizable() and self._shared_mappings.hold(address, if_unknown=False):
+            return None
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            self.bulk.append((path, tensor))
+            return None
+        return How.TENSOR if self._afford(path, tensor, address, storage.nbytes()) else None
 
-    def _afford(self, path: Path, value: Any, memory: int, size: int) -> bool:
+    def _afford(self, path: Path, value: Any, address: int, size: int) -> bool:
         """Views of one piece of memory are all copied, at one price, or all shared."""
+        memory = address, size
         if memory not in self._paid_for:
             self._paid_for[memory] = size <= min(ARRAY_BYTES, self._bytes_left)
             self._bytes_left -= size * self._paid_for[memory]
@@ -191,9 +219,10 @@ class Survey:
     def _visit_structure(self, path: Path, value: Any) -> How | None:
         kind = type(value)
         base: Any = kinds.copyable_base(kind)
-        if base is None or (base is object and kinds.is_sentinel(value)):
+        if base is None:
             return None
-        if len(self.copied) >= MAX_OBJECTS and not issubclass(kind, Dataset):
+        over_budget = len(self.copied) >= self._most_objects and not issubclass(kind, Dataset)
+        if over_budget or (base is object and kinds.is_sentinel(value)):
             self.bulk.append((path, value))
             return None
         if hasattr(base, "__len__"):
@@ -213,7 +242,9 @@ class Survey:
         if length > DEEP_ITEMS:
             first = next(iter(base.values(container) if is_dict else base.__iter__(container)))
             if not issubclass(type(first), Dataset):
-                copied = length <= SHALLOW_ITEMS or (self._copy_long_lists and base is list)
+                is_dataset = len(path) == 1 and type(container) is not base
+                copied = length <= SHALLOW_ITEMS or is_dataset
+                copied |= self._copy_long_lists and base is list
                 if not copied or type(first) not in kinds.ATOMS:
                     self.bulk.append((path, container))
                 self.shallow.add(id(container))
@@ -236,4 +267,7 @@ class Survey:
                 )
                 if type(function) is types.FunctionType:
                     rebind_in_function(function)
+                cache = member.fget if type(member) is property else member
+                if type(cache) is functools._lru_cache_wrapper:
+                    self.method_caches[cache] = cache.cache_info().currsize
         self.classes[kind] = None

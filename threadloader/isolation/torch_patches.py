@@ -1,5 +1,6 @@
 """Makes torch treat a worker thread as it treats a worker process, less the shared memory."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .current import current
+from .helper_threads import patch_thread_start
 from .patching import StandIn, divert, once
 from .random_patches import patch_random_functions
 from .thread_count import set_own_thread_count
@@ -25,6 +27,9 @@ def _new_private_storage(cls: Any, size: int, *, device: Any = "cpu") -> Any:
 @once
 def patch_torch_for_workers() -> None:
     patch_random_functions()
+    patch_thread_start()
+    if hasattr(os, "register_at_fork"):  # the child may become one of torch's own workers
+        os.register_at_fork(after_in_child=lambda: setattr(current, "worker_info", None))
     divert(get_worker_info, on_workers(lambda: current.worker_info))
     # default_collate, and the collators that copy its idiom, ask for this inside a worker.
     divert(torch.UntypedStorage._new_shared.__func__, on_workers(_new_private_storage))  # type: ignore[attr-defined]

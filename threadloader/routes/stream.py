@@ -100,7 +100,10 @@ class StreamRoute(Route):
         incomplete = stream.ended and len(samples) + len(loaded.failures) < self._batch_size
         if samples and not (incomplete and self._epoch.drop_last):
             loaded.size = len(samples)
-            worker.collate(samples if self._epoch.batched else samples[0], loaded, staging)
+            try:
+                worker.collate(samples if self._epoch.batched else samples[0], loaded, staging)
+            except StopIteration:  # in torch it ends this worker's stream, and not the epoch
+                loaded.size, stream.ended = 0, True
         stream.batches += 1
         loaded.stream_ended = stream.ended
         loaded.stream_state = self._state(worker, stream)

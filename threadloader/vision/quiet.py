@@ -37,4 +37,6 @@ def quiet_pillow() -> Iterator[None]:
 
 
 def _filter_comes_first() -> bool:
-    return any(entry[2] is WhileDecoding for entry in warnings.filters[:1])
+    # From Python 3.14 on, each context may have filters of its own.
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
+    return any(entry[2] is WhileDecoding for entry in filters[:1])

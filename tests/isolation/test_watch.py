@@ -1,0 +1,78 @@
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.loaders import Samples
+from threadloader import DataLoader
+
+
+def run(dataset):
+    return list(DataLoader(dataset, num_workers=2))
+
+
+def test_a_file_opened_on_the_class():
+    class Lazy(Samples):
+        file = None
+
+        def __getitem__(self, index):
+            Lazy.file = Lazy.file or open(__file__)  # noqa: SIM115
+            return index
+
+    with pytest.warns(UserWarning, match="Lazy.file was opened on the class"):
+        run(Lazy(4))
+    Lazy.file.close()
+
+
+def edit_row(dataset, index):
+    row = dataset.data[index]
+    row += 1
+    return index
+
+
+def edit_record(dataset, index):
+    dataset.data[index]["seen"] = True
+    return index
+
+
+def deep(edit):
+    return lambda dataset, index: (edit(dataset.data[index]), index)[1]
+
+
+@pytest.mark.parametrize(
+    "data, edit",
+    [
+        (lambda: np.zeros((8, 3 << 20), np.uint8), edit_row),
+        (lambda: torch.zeros(8, 1 << 20), edit_row),
+        (lambda: [{} for _ in range(70_000)], edit_record),
+        (lambda: [{"a": {"box": [8.0]}} for _ in range(3000)], deep(lambda r: r["a"]["box"].pop())),
+        (lambda: [SimpleNamespace(x=0.5) for _ in range(3000)], deep(lambda r: setattr(r, "x", 2))),
+        (lambda: [{"x": torch.ones(2)} for _ in range(3000)], deep(lambda r: r["x"].neg_())),
+        (lambda: np.fromiter(([] for _ in range(3000)), object), deep(lambda r: r.append(1))),
+        (lambda: torch.nn.Parameter(torch.ones(8)), deep(lambda r: r.detach().zero_())),
+    ],
+)
+def test_editing_big_data_in_place(data, edit):
+    with pytest.warns(UserWarning, match=r"dataset.data changed.*\.copy\(\)"):
+        run(Samples(8, edit, data=data()))
+
+
+def test_editing_a_list_in_a_dataframe():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [[] for _ in range(8)]})
+    with pytest.warns(UserWarning, match="dataset.frame changed"):
+        run(Samples(8, lambda s, index: s.frame.a[index].append(1) or index, frame=frame))
+
+
+def test_data_that_is_only_read_raises_no_alarm():
+    pandas, nan = pytest.importorskip("pandas"), float("nan")
+    columns = {"a": [nan, 1], "b": ["x", None], "c": pandas.to_datetime([1, 2]), "d": [[], {}]}
+    data = {
+        "frame": pandas.DataFrame(columns | {"e": pandas.Categorical([1, 2])}),
+        "records": [{"a": nan, "b": np.float32(nan), "c": np.zeros(0), "d": np.array(1)}] * 3000,
+        "tensors": [torch.ones(2).bfloat16(), torch.eye(2).to_sparse()] * 2000,
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="threadloader")
+        assert len(run(Samples(9, **data))) == 9

@@ -1,0 +1,43 @@
+"""A thread that a worker starts belongs to that worker, as it would to a worker's process."""
+
+import inspect
+import threading
+from functools import partial
+from typing import Any
+
+from .current import current
+from .patching import divert, once
+
+
+@once
+def patch_thread_start() -> None:
+    start: Any = inspect.unwrap(threading.Thread.start)
+
+    def start_as_helper(thread: Any) -> None:
+        assert current.helpers is not None
+        inherited = {"worker_info": current.worker_info, "helpers": current.helpers}
+        thread.run = partial(_run, thread, thread.run, inherited, current.streams)
+        thread.started_by_worker = True  # for engine/shutdown.py
+        start.__wrapped__(thread)
+
+    if not start.__closure__:  # or another library has replaced it
+        divert(start, lambda: None if current.helpers is None else start_as_helper)
+
+
+def _run(thread: Any, run: Any, inherited: dict[str, Any], streams: Any) -> None:
+    del thread.run
+    own, helpers = vars(current), inherited["helpers"]
+    own.update(inherited)
+    inherited.clear()
+    helpers[id(own)] = own
+    try:
+        with streams.active():
+            run()
+    finally:
+        helpers.pop(id(own), None)
+
+
+def dismiss(helpers: dict[int, dict[str, Any]]) -> None:
+    """Those that outlive their worker, such as a library's I/O loop, become ordinary threads."""
+    for own in list(helpers.values()):
+        own.clear()
