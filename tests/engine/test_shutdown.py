@@ -1,6 +1,7 @@
 """The limits here only tell an exit from a hang; perf/endings.py times it."""
 
 import gc
+import os
 import random
 import signal
 import threading
@@ -18,7 +19,7 @@ from tests.pictures import make_folder, train_recipe
 from threadloader import DataLoader
 
 SCRIPT = """
-    import atexit, signal, threading, time, torch
+    import atexit, os, signal, threading, time, torch
     from threadloader import DataLoader
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,7 +43,7 @@ SCRIPT = """
     slow = Slow()
     batches = iter(DataLoader(Stuck(), num_workers=2))
     next(batches), stuck.wait()
-    print("ready", flush=True)
+    os.write(1, b"ready")
     {ending}
 """
 
@@ -61,7 +62,7 @@ SCRIPT = """
 def test_a_stuck_worker_neither_hangs_nor_aborts_the_exit(hang, ending, finalising):
     process = start_script(SCRIPT.format(hang=hang, ending=ending, finalising=finalising))
     try:
-        assert process.stdout.readline() == "ready\n"
+        assert os.read(process.stdout.fileno(), 5) == b"ready"  # a buffer would take more
         if ending != "pass":
             process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)
