@@ -37,6 +37,7 @@ SAMPLINGS = {
     "411": [(4, 1), FULL, FULL],
     "441": [(1, 4), FULL, FULL],
     "410": [(4, 2), FULL, FULL],
+    "410-upright": [(2, 4), FULL, FULL],
     "311": [(3, 1), FULL, FULL],
     "422-in-tall-units": [(2, 2), (1, 2), (1, 2)],
     "440-in-wide-units": [(2, 2), (2, 1), (2, 1)],
@@ -134,7 +135,7 @@ def render_reduced(data, operations, size, reduced_decode=True):
 
 
 @pytest.mark.parametrize("divisor", [2, 4, 8])
-@pytest.mark.parametrize("sampling", ["444", "422", "420", "440", "411", "grey"])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_a_reduced_crop_equals_that_crop_of_pillows_draft(sampling, divisor):
     data = sampled_jpeg(251, 243, SAMPLINGS[sampling], restart=divisor % 4)
     small = drafted(data, divisor)

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "huffman.h"
+
 #ifndef JCS_EXTENSIONS
 #error "threadloader needs libjpeg-turbo, not another libjpeg"
 #endif
@@ -131,6 +133,8 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
         return DECLINED;
     memset(&jpeg->info, 0, sizeof jpeg->info);
     jpeg->info.err = jpeg_std_error(&jpeg->errors);
+    jpeg->data = data;
+    jpeg->size = size;
     jpeg->errors.error_exit = escape;
     jpeg->errors.emit_message = keep_quiet;
     if (read_header(jpeg, data, size, max_pixels, later_segments))
@@ -139,19 +143,26 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
     return DECLINED;
 }
 
-static Status decode_part(struct jpeg_decompress_struct *info, Rect part, Scratch *scratch,
-                          Image *image)
+static Status decode_part(struct jpeg_decompress_struct *info, Rect part, int divisor,
+                          bool is_damaged, Scratch *scratch, Image *image)
 {
+    info->out_color_space = JCS_EXT_RGBX;
+    info->scale_denom = (unsigned)divisor;
     jpeg_start_decompress(info);
     int full_width = (int)info->output_width;
     if (part.x + part.width > full_width || part.y + part.height > (int)info->output_height)
         return DECLINED;
 
-    /* The smoothing of an unfinished progressive file reaches further than the margin. */
-    int margin = info->progressive_mode ? full_width : info->max_h_samp_factor > 1 ? CHROMA_MARGIN : 0;
+    /* The smoothing of an unfinished progressive file reaches further than the margin. And
+       libjpeg-turbo 2 gets the width of very coarse chroma wrong in a reduced, cropped decode. */
+    int coarsest = max_int(info->max_h_samp_factor, info->max_v_samp_factor);
+    bool needs_whole_rows = info->progressive_mode || (divisor > 1 && coarsest > 2);
+    int margin = needs_whole_rows ? full_width : info->max_h_samp_factor > 1 ? CHROMA_MARGIN : 0;
     JDIMENSION left = (JDIMENSION)max_int(part.x - margin, 0);
     JDIMENSION width = (JDIMENSION)min_int(part.x + part.width + margin, full_width) - left;
     jpeg_crop_scanline(info, &left, &width);
+    if (!is_damaged)
+        huffman_take_over(info, left, width, scratch);
 
     Image decoded = scratch_image(scratch, SLOT_IMAGE_A, (int)width, part.height);
     if (!decoded.pixels)
@@ -172,11 +183,16 @@ static Status decode_part(struct jpeg_decompress_struct *info, Rect part, Scratc
 
 Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, Image *image)
 {
-    jpeg->info.out_color_space = JCS_EXT_RGBX;
-    jpeg->info.scale_denom = (unsigned)divisor;
-    if (setjmp(jpeg->escape))
+    if (!setjmp(jpeg->escape))
+        return decode_part(&jpeg->info, part, divisor, false, scratch, image);
+    if (!jpeg->info.client_data)
         return DECLINED;
-    return decode_part(&jpeg->info, part, scratch, image);
+    /* Our Huffman decoder gave up. If libjpeg's own does too, the jump ends above. */
+    jpeg->info.client_data = NULL;
+    jpeg_abort_decompress(&jpeg->info);
+    jpeg_mem_src(&jpeg->info, jpeg->data, jpeg->size);
+    jpeg_read_header(&jpeg->info, TRUE);
+    return decode_part(&jpeg->info, part, divisor, true, scratch, image);
 }
 
 void jpeg_close(Jpeg *jpeg) { jpeg_destroy_decompress(&jpeg->info); }

@@ -13,6 +13,8 @@ typedef struct {
     struct jpeg_decompress_struct info;
     struct jpeg_error_mgr errors;
     jmp_buf escape;
+    const uint8_t *data;
+    size_t size;
 } Jpeg;
 
 /* The file's bytes, in SLOT_FILE. Other formats are declined after their first block. */

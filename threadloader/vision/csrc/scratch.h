@@ -4,7 +4,15 @@
 
 #include "image.h"
 
-typedef enum { SLOT_FILE, SLOT_IMAGE_A, SLOT_IMAGE_B, SLOT_STRIPS, SLOT_TABLE, SLOT_COUNT } Slot;
+typedef enum {
+    SLOT_FILE,
+    SLOT_HUFFMAN,
+    SLOT_IMAGE_A,
+    SLOT_IMAGE_B,
+    SLOT_STRIPS,
+    SLOT_TABLE,
+    SLOT_COUNT,
+} Slot;
 
 typedef struct {
     void *memory[SLOT_COUNT];
