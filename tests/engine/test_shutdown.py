@@ -5,7 +5,9 @@ import os
 import random
 import signal
 import threading
+import weakref
 from contextlib import suppress
+from itertools import islice
 
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from torchvision.datasets import ImageFolder
 from tests.loaders import Samples, Shards, eventually, start_script, worker_threads
 from tests.pictures import make_folder, train_recipe
 from threadloader import DataLoader
+from threadloader.batches.host import HostMemory
 
 SCRIPT = """
     import atexit, os, signal, threading, time, torch
@@ -70,6 +73,25 @@ def test_a_stuck_worker_neither_hangs_nor_aborts_the_exit(hang, ending, finalisi
         process.kill()
     assert process.returncode == (0 if ending == "pass" else -signal.SIGINT), errors
     assert output == "handlers ran\n"
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("taken", [1, 99])
+def test_buffers_go_with_the_loader_and_need_no_collector(tmp_path, monkeypatch, native, taken):
+    blocks, find = [], HostMemory._find
+    dataset = ImageFolder(make_folder(tmp_path), train_recipe(v1, 128))
+
+    def watched(*args):
+        blocks.append(weakref.ref(block := find(*args)))
+        return block
+
+    monkeypatch.setattr(HostMemory, "_find", watched)
+    gc.disable()
+    try:
+        list(islice(DataLoader(dataset, 4, num_workers=2, native=native), taken))
+        assert blocks and eventually(lambda: all(block() is None for block in blocks), 3)
+    finally:
+        gc.enable()
 
 
 def test_many_short_epochs_with_breaks_and_errors_leave_nothing_behind(tmp_path):

@@ -40,11 +40,13 @@ def measure_speed(start: Start, workload: Workload, seconds: float) -> Speed:
 
 def measure_memory(start: Start, workload: Workload, count: int) -> list[int]:
     """Bytes over all processes after each of `count` batches, whose form is checked on the way."""
-    readings = []
+    readings, held = [], []
     with start(workload) as batches:
         for taken in range(1, count + 1):
-            images, labels = next(batches)
-            _check_batch(images, labels, workload.batch_size)
+            # A loop still holds its last batch when the next arrives, and that moment is the peak.
+            del held[:-1]
+            held.append(next(batches))
+            _check_batch(held[-1][0], held[-1][1], workload.batch_size)
             if taken % memory_cycle(workload) == 0:
                 time.sleep(_FILL_SECONDS)  # As behind a slow step, prefetching runs to its limit.
             readings.append(usage.memory_bytes(usage.process_tree()))

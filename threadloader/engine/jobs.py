@@ -49,7 +49,8 @@ class Job:
         try:
             self.results[part] = self.parts[part].run(worker)
         except catch as error:
-            self.errors[part] = error
+            # Nobody reads that traceback, and it would hold the batch in a cycle.
+            self.errors[part] = Interrupted() if isinstance(error, Interrupted) else error
         return perf_counter() - wall, thread_time() - cpu
 
     def run_here(self, worker: Worker) -> None:

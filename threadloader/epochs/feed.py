@@ -1,5 +1,6 @@
 """One epoch's batches: from the order, through the workers, to the training thread."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -57,7 +58,8 @@ class Feed:
         size = (loader.prefetch_factor or 0) * len(crew.workers) if epoch.threaded else 0
         self._window = Window[_BatchJob](
             crew.pool,
-            self._make_job,
+            # Without a cycle, which would keep the batches of an abandoned epoch in memory.
+            partial(Feed._make_job, weakref.proxy(self)),
             size,
             loader.in_order,
             loader.timeout,

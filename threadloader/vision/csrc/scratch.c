@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #define ALIGNMENT 64
 #define KEPT_BYTES_PER_SLOT (8u << 20)
@@ -10,9 +11,37 @@ static pthread_key_t key;
 static pthread_once_t key_once = PTHREAD_ONCE_INIT;
 static bool key_made;
 
+#ifdef EXACT_SCRATCH /* for sanitizers, which cannot see an overrun inside a roomy slot */
+#define ROOM_FOR(size) (size)
+#define GIVE_BACK(memory, size) free(memory)
+
+static void *obtain(size_t size)
+{
+    void *memory;
+    return posix_memalign(&memory, ALIGNMENT, size) ? NULL : memory;
+}
+#else
+/* Pages cost nothing until they are touched. malloc would keep those that are given back. */
+#define ROOM_FOR(size) ((size) < KEPT_BYTES_PER_SLOT ? KEPT_BYTES_PER_SLOT : (size))
+#define GIVE_BACK(memory, size) munmap(memory, size)
+
+static void *obtain(size_t size)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (memory == MAP_FAILED)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (size > KEPT_BYTES_PER_SLOT) /* it serves one sample, so every page is a fault */
+        madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+#endif
+
 static void release(Scratch *scratch, Slot slot)
 {
-    free(scratch->memory[slot]);
+    if (scratch->memory[slot])
+        GIVE_BACK(scratch->memory[slot], scratch->size[slot]);
     scratch->memory[slot] = NULL;
     scratch->size[slot] = 0;
 }
@@ -41,16 +70,13 @@ Scratch *scratch_of_thread(void)
 
 void *scratch_reserve(Scratch *scratch, Slot slot, size_t size)
 {
-#ifdef EXACT_SCRATCH /* for sanitizers, which cannot see an overrun inside a roomy slot */
+#ifdef EXACT_SCRATCH
     release(scratch, slot);
 #endif
     if (size > scratch->size[slot]) {
         release(scratch, slot);
-        void *memory;
-        if (posix_memalign(&memory, ALIGNMENT, size))
-            return NULL;
-        scratch->memory[slot] = memory;
-        scratch->size[slot] = size;
+        if ((scratch->memory[slot] = obtain(ROOM_FOR(size))))
+            scratch->size[slot] = ROOM_FOR(size);
     }
     return scratch->memory[slot];
 }
