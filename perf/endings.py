@@ -1,5 +1,6 @@
 """Check that things end: ten thousand short epochs leave nothing, and a stuck process exits."""
 
+import ctypes
 import gc
 import random
 import signal
@@ -68,6 +69,8 @@ def churn(sources: list, epochs: int) -> tuple[int, int, int]:
     del loaders
     gc.collect()
     time.sleep(1)
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)  # freed memory that malloc keeps is no leak
     process = psutil.Process()
     return process.num_threads(), process.num_fds(), process.memory_info().rss
 

@@ -22,7 +22,7 @@ from threadloader.bench.loaders import loader_arguments
 from threadloader.bench.rounds import alternate, ratios
 from threadloader.bench.workload import Workload, folder_or_generated
 
-TINY_CALLS = 4000
+TINY_CALLS, STEPS = 4000, 10
 
 
 def tiny_step() -> None:
@@ -31,11 +31,14 @@ def tiny_step() -> None:
         value = value + 1
 
 
-def step_seconds() -> float:
-    return epoch_seconds(range(40), tiny_step) / 40
+def step_times() -> tuple[float, float]:
+    """The wall and the CPU seconds of a step."""
+    cpu = time.thread_time()
+    wall = epoch_seconds(range(STEPS), tiny_step)
+    return wall / STEPS, (time.thread_time() - cpu) / STEPS
 
 
-def step_beside_a_worker(workload: Workload) -> float:
+def step_beside_a_worker(workload: Workload) -> tuple[float, float]:
     """The window is so deep that the worker stays busy although nobody takes a batch."""
     arguments = loader_arguments(workload) | {"prefetch_factor": 40, "native": True}
     with closing(DataLoader(**arguments)) as loader:
@@ -44,10 +47,28 @@ def step_beside_a_worker(workload: Workload) -> float:
         (worker,) = (each for each in threading.enumerate() if each.name == "threadloader-0")
         worker_cpu = partial(time.clock_gettime, time.pthread_getcpuclockid(worker.ident))
         cpu, wall = worker_cpu(), time.perf_counter()
-        seconds = step_seconds()
+        times = step_times()
         if worker_cpu() - cpu < 0.7 * (time.perf_counter() - wall):
             print("warning: the worker was not busy throughout this round", file=sys.stderr)
-        return seconds
+        return times
+
+
+def add_step(card: Scorecard, workload: Workload) -> None:
+    """Two cores that share hardware slow each other whatever they run. The second row leaves that
+    out: it shows only the time for which the step was blocked."""
+    runs = {"alone": step_times, "beside": partial(step_beside_a_worker, workload)}
+    alone, beside = alternate(runs, 101).values()
+    wall, cpu = zip(*beside, strict=True)
+    for name, baseline, mark in (
+        (f"step of {TINY_CALLS:,} tiny calls: alone, then beside a native worker", alone, 1.15),
+        ("the step beside the worker: its CPU time, then its wall time", zip(cpu), None),
+    ):
+        before = [times[0] for times in baseline]
+        card.add([name, milliseconds(before), milliseconds(wall)], ratios(wall, before), most=mark)
+
+
+def milliseconds(seconds) -> str:
+    return f"{median(seconds) * 1000:,.1f} ms"
 
 
 class Digits:
@@ -80,7 +101,7 @@ def first_epoch(dataset, workers: int) -> float:
 
 def add(card: Scorecard, name: str, baseline, measured, rounds: int, **mark) -> None:
     before, after = alternate({"baseline": baseline, "measured": measured}, rounds).values()
-    cells = [name, *(f"{median(each) * 1000:,.1f} ms" for each in (before, after))]
+    cells = [name, milliseconds(before), milliseconds(after)]
     card.add(cells, ratios(before, after) if "least" in mark else ratios(after, before), **mark)
 
 
@@ -94,9 +115,7 @@ def main() -> int:
         add(card, "pure-Python epoch: 1 worker, then 2", one, two, 9, least=1.6)
         return card.finish()
     with folder_or_generated(args.folder) as folder:
-        workload = Workload(folder, "train", 1, args.batch_size, "torchvision")
-        name = f"step of {TINY_CALLS:,} tiny calls: alone, then beside a native worker"
-        add(card, name, step_seconds, partial(step_beside_a_worker, workload), 21, most=1.15)
+        add_step(card, Workload(folder, "train", 1, args.batch_size, "torchvision"))
     none, four = (partial(first_epoch, Digits(), workers) for workers in (0, 4))
     add(card, "GIL-bound epoch: no workers, then 4", none, four, 5, most=1.25)
     return card.finish()

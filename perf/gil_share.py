@@ -25,7 +25,7 @@ from threadloader.bench.loaders import Repeat
 from threadloader.bench.report import describe_machine, table
 from threadloader.bench.workload import Workload, folder_or_generated
 
-RATE, SECONDS = 500, 6
+RATE, SECONDS = 1000, 10
 LEAST_CORES = 64  # for the images route
 
 DATASETS = {

@@ -10,9 +10,9 @@ from .batched import Batch, BatchedRoute, Fill
 from .leaves import Leaf
 from .worker import Worker
 
-# Small enough that all workers share the first batch and the last, and that a stop is prompt.
+# Small enough that several workers share the first batch and the last, and that a stop is prompt.
 # Large enough that the GIL is needed for a negligible part of the time.
-_CHUNK_SAMPLES = 16
+_CHUNK_SAMPLES = 32
 
 
 class ImagesRoute(BatchedRoute):
