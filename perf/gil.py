@@ -117,7 +117,7 @@ def main() -> int:
     with folder_or_generated(args.folder) as folder:
         add_step(card, Workload(folder, "train", 1, args.batch_size, "torchvision"))
     none, four = (partial(first_epoch, Digits(), workers) for workers in (0, 4))
-    add(card, "GIL-bound epoch: no workers, then 4", none, four, 5, most=1.25)
+    add(card, "GIL-bound epoch: no workers, then 4", none, four, 9, most=1.25)
     return card.finish()
 
 

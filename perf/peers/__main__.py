@@ -19,7 +19,7 @@ from threadloader.bench.workload import RECIPES, Workload, folder_or_generated, 
 def main() -> None:
     parser = image_run_parser("perf.peers", __doc__)
     parser.add_argument("--recipe", choices=RECIPES, help="only this one (default: both)")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="length of one timing")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw into this .svg or .png")
     args = parser.parse_args()
