@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional
 
+from tests.pictures import RESIZE_SLACK
 from tests.vision.rendering import needs_kernel
 from threadloader.vision import kernel
 from threadloader.vision.kernel import Recolouring, recolour
@@ -16,6 +17,8 @@ pytestmark = needs_kernel
     st.integers(1, 700), st.floats(0, 3) | st.just(1e9), st.floats(-0.5, 0.5), st.integers(0, 99)
 )
 def test_every_instruction_set_gives_torchvisions_pixels(width, factor, turns, seed):
+    if RESIZE_SLACK:  # Pillow-SIMD rounds the grey of a row's last few pixels another way
+        width += -width % 4
     pixels = np.random.default_rng(seed).integers(0, 256, (3, width, 3), dtype=np.uint8)
     pixels[1] //= 40  # where ties and greys are common
     image = Image.fromarray(pixels)
