@@ -40,7 +40,8 @@ def measure_speed(start: Start, workload: Workload, seconds: float) -> Speed:
 
 def measure_memory(start: Start, workload: Workload, count: int) -> list[int]:
     """Bytes over all processes after each of `count` batches, whose form is checked on the way."""
-    readings, held = [], []
+    readings = []
+    held: list[Any] = []
     with start(workload) as batches:
         for taken in range(1, count + 1):
             # A loop still holds its last batch when the next arrives, and that moment is the peak.
