@@ -66,8 +66,8 @@ def _declare_check(command: argparse.ArgumentParser) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from .bench.workload import usable_cpus
     from .check import check
+    from .engine.cores import usable_cpus
 
     try:
         return 0 if check(arguments.folder, arguments.workers or usable_cpus()) else 1

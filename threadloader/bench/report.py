@@ -9,10 +9,11 @@ from statistics import fmean, median
 import PIL
 import torch
 
+from ..engine.cores import usable_cpus
 from .compare import Result
 from .rounds import ratios
 from .usage import MEMORY_MEASURE
-from .workload import Workload, usable_cpus
+from .workload import Workload
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import os
 import random
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..engine.cores import usable_cpus
 from . import BenchError
 from .photos import write_photos
 
@@ -67,12 +67,6 @@ class Workload:
 
 def default_library() -> str:
     return "torchvision" if importlib.util.find_spec("torchvision") else "threadloader"
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def default_workers() -> int:

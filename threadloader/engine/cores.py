@@ -18,10 +18,14 @@ _RANKS_ON_HOST = (
 _MOST_WORKERS = 32
 
 
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def automatic_workers(root: Path = Path("/")) -> int:
     """This rank's share of the cores that the process may use."""
     on_host = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_host
+    allowed = usable_cpus()
     ranks = _ranks_on_host()
     # Slurm and mpirun bind each rank to cores of its own, so that the mask is already a share.
     bound = "TORCHELASTIC_RUN_ID" not in os.environ and allowed * ranks <= on_host

@@ -70,14 +70,13 @@ def warn_of_shared_state(survey: Survey, workers: int) -> None:
                 "All workers and epochs use up the same one. Make it in __iter__ instead.",
                 stacklevel=2,
             )
-        if description in kinds.ONE_SHOT or workers == 1:
-            continue
-        remedy = _SQLITE if "sqlite" in description else f"{_OPEN_LAZILY}."
-        warnings.warn(
-            f"{name} is {description} from before the loader started. All workers share it and "
-            f"its position, so they can get wrong data. {remedy}",
-            stacklevel=2,
-        )
+        elif workers > 1:
+            remedy = _SQLITE if "sqlite" in description else f"{_OPEN_LAZILY}."
+            warnings.warn(
+                f"{name} is {description} from before the loader started. All workers share it and "
+                f"its position, so they can get wrong data. {remedy}",
+                stacklevel=2,
+            )
     for place, name in assigned:
         warnings.warn(
             f"{place} assigns to the outer variable {name}, which all worker threads share. For "

@@ -6,7 +6,6 @@
 
 #include "simd.h"
 
-#define INLINE static inline __attribute__((always_inline))
 #define BLOCK_PIXELS 256
 
 typedef struct {

@@ -8,7 +8,6 @@
 #define LAST 63 /* of a block's coefficients */
 /* The end of the data is checked between units, and one can take 10 * 64 * 31 bits. */
 #define OVERRUN_BYTES 4096
-#define INLINE static inline __attribute__((always_inline))
 
 /* One symbol with its value bits, and perhaps before it a short one that is decoded already. */
 typedef struct {

@@ -10,6 +10,8 @@
 #define PIXEL_BYTES 4
 /* Keeps every sum of two coordinates within an int. */
 #define MAX_SIDE (1 << 28)
+/* For a body that is compiled anew for each caller's instruction set. */
+#define INLINE static inline __attribute__((always_inline))
 
 typedef struct {
     int x, y, width, height;
