@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.library import Library, fallthrough_kernel
 
 from .current import current
 from .patching import StandIn, divert, once, replace_everywhere
-from .streams import DISPATCH_KEY, DISPATCH_KEY_NAME
+from .torch_random import route_torch_operators
 
 HIDDEN_GENERATOR = np.random.mtrand._rand
 _HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its stand-in does not replace it
-
-_libraries: list[Library] = []  # their kernels last as long as they do
 
 
 class ThreadRandomState(np.random.RandomState):
@@ -35,7 +32,7 @@ class ThreadRandom(random.Random):
 
 @once
 def patch_random_functions() -> None:
-    _route_torch_operators()
+    route_torch_operators()
     _divert_torch_seeding()
     replace_everywhere([*_python_stand_ins(), *_numpy_stand_ins()])
 
@@ -79,37 +76,3 @@ def _divert_torch_seeding() -> None:
 
     for function, action in actions.items():
         divert(function, partial(choose, action))
-
-
-def _route_torch_operators() -> None:
-    """Every draw on the CPU ends in one of a few dozen operators that take a generator."""
-    everything, aten = Library("_", "IMPL"), Library("aten", "IMPL")
-    _libraries.extend([everything, aten])
-    everything.fallback(fallthrough_kernel, DISPATCH_KEY_NAME)
-    for schema in torch._C._jit_get_all_schemas():
-        arguments = schema.arguments if schema.name.startswith("aten::") else []
-        position = next((i for i, each in enumerate(arguments) if each.name == "generator"), None)
-        name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-        if position is None or not torch._C._dispatch_has_kernel(name):
-            continue
-        if torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
-            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
-            operator = getattr(packet, schema.overload_name or "default")
-            kernel = _with_thread_generator(operator, arguments[:position], arguments[position])
-            aten.impl(operator, kernel, DISPATCH_KEY_NAME, with_keyset=True)
-
-
-def _with_thread_generator(operator: Any, before: list[Any], argument: Any) -> Callable[..., Any]:
-    our_key = torch._C.DispatchKeySet(DISPATCH_KEY)
-    default, position = torch.default_generator._cdata, len(before)  # type: ignore[attr-defined]
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not argument.kwarg_only and len(args) > position:
-            args, kwargs["generator"] = args[:position], args[position]
-        given, streams = kwargs.get("generator"), current.streams
-        on_cpu = keys.has(torch._C.DispatchKey.CPU)
-        if streams and on_cpu and (given is None or given._cdata == default):
-            kwargs["generator"] = streams.torch
-        return operator.redispatch(keys - our_key, *args, **kwargs)
-
-    return kernel
