@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from .vision import decoding
 _QUEUED_PER_WORKER = 16
 
 
-class Good(NamedTuple):
+class ImageInfo(NamedTuple):
     format: str
     size: tuple[int, int]
     file_bytes: int
@@ -30,7 +30,7 @@ class Summary:
     format_bytes: Counter[str] = field(default_factory=Counter)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
 
-    def add(self, file: Good) -> None:
+    def add(self, file: ImageInfo) -> None:
         self.formats[file.format] += 1
         self.format_bytes[file.format] += file.file_bytes
         self.sizes[file.size] += 1
@@ -53,9 +53,9 @@ def check(folder: str, workers: int) -> bool:
     if not samples:
         raise FileNotFoundError(f"no file under {folder} ends in {', '.join(EXTENSIONS)}")
     summary = Summary()
-    results = _inspect_in_order(samples, workers)
-    for path, result in tqdm(results, total=len(samples), unit="file", leave=False):
-        if isinstance(result, Good):
+    results = tqdm(_inspect_all(samples, workers), total=len(samples), unit="file", leave=False)
+    for result, (path, _) in zip(results, samples, strict=True):
+        if isinstance(result, ImageInfo):
             summary.add(result)
         else:
             summary.bad += 1
@@ -64,31 +64,27 @@ def check(folder: str, workers: int) -> bool:
     return not summary.bad
 
 
-def _inspect_in_order(
-    samples: Sequence[tuple[str, int]], workers: int
-) -> Iterator[tuple[str, Good | str]]:
+def _inspect_all(samples: Samples, workers: int) -> Iterator[ImageInfo | str]:
     pool = ThreadPoolExecutor(workers)
-    window: deque[tuple[str, Future[Good | str]]] = deque()
+    window: deque[Future[ImageInfo | str]] = deque()
     try:
         for path, _ in samples:
-            window.append((path, pool.submit(_inspect, path)))
+            window.append(pool.submit(_inspect, path))
             if len(window) > workers * _QUEUED_PER_WORKER:
-                oldest, future = window.popleft()
-                yield oldest, future.result()
-        for path, future in window:
-            yield path, future.result()
+                yield window.popleft().result()
+        yield from (future.result() for future in window)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _inspect(path: str) -> Good | str:
-    """What the file is, or why it is bad."""
+def _inspect(path: str) -> ImageInfo | str:
+    """Describes the image, or returns why the file is bad."""
     if os.path.exists(path) and not os.path.isfile(path):
         return "it is not a regular file"  # reading a pipe could wait for ever
     try:
         data = decoding.read(path, path)
         size = decoding.decode(data, path).size
-        return Good(decoding.identify(data, path), size, len(data))
+        return ImageInfo(decoding.identify(data, path), size, len(data))
     except Exception as error:
         return str(error).rpartition(f"cannot load {path}: ")[2]
 

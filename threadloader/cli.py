@@ -1,51 +1,51 @@
 """`python -m threadloader COMMAND`: arguments in, an exit status out.
 
-A command is two functions: one declares its arguments, and one runs it and returns the status.
-The second imports what it needs, so that no command pays for another's imports.
+Each command imports what it needs when it runs, so that none pays for another's imports.
 """
 
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 PROGRAM = "python -m threadloader"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog=PROGRAM)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary, declare, run in [
-        ("bench", "measure this loader beside torch's", _declare_bench, _bench),
-        ("check", "decode every image in a folder and list the bad ones", _declare_check, _check),
-        ("run", "run a script with every torch DataLoader on threads", _declare_run, _run),
-    ]:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(run=run)
-        declare(command)
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
 
 
-def _declare_bench(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "folder",
-        nargs="?",
-        type=Path,
-        metavar="FOLDER",
-        help="images in one subfolder per class (default: generated photos like ImageNet's)",
-    )
-    command.add_argument(
-        "--workers", type=_count, help="workers for each loader (default: one per CPU, at most 8)"
-    )
-    command.add_argument("--batch-size", type=_count, default=64, help="(default: %(default)s)")
-    command.add_argument(
-        "--seconds", type=_duration, default=1.5, help="length of one timing (default: %(default)s)"
-    )
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=PROGRAM)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    add = command("bench", _bench, "measure this loader beside torch's").add_argument
+    folder = "images in one subfolder per class (default: generated photos like ImageNet's)"
+    add("folder", nargs="?", type=Path, metavar="FOLDER", help=folder)
+    add("--workers", type=_count, help="workers for each loader (default: one per CPU, at most 8)")
+    add("--batch-size", type=_count, default=64, help="(default: %(default)s)")
+    add("--seconds", type=_duration, default=1.5, help="length of one timing (default: 1.5)")
+
+    check = command("check", _check, "decode every image in a folder and list the bad ones")
+    check.add_argument("folder", metavar="FOLDER", help="searched with all its subfolders")
+    check.add_argument("--workers", type=_count, help="threads (default: one per CPU)")
+
+    run = command("run", _run, "run a script with every torch DataLoader on threads")
+    run.usage = f"{PROGRAM} run [-h] SCRIPT [ARGS ...]"
+    # One argument for both, or argparse would take a `--` from the script's.
+    script = "a Python file and its arguments"
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help=script)
+    return parser
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -60,11 +60,6 @@ def _bench(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _declare_check(command: argparse.ArgumentParser) -> None:
-    command.add_argument("folder", metavar="FOLDER", help="searched with all its subfolders")
-    command.add_argument("--workers", type=_count, help="threads (default: one per CPU)")
-
-
 def _check(arguments: argparse.Namespace) -> int:
     from .check import check
     from .engine.cores import usable_cpus
@@ -74,14 +69,6 @@ def _check(arguments: argparse.Namespace) -> int:
     except OSError as error:
         print(f"{PROGRAM} check: error: {error}", file=sys.stderr)
         return 2
-
-
-def _declare_run(command: argparse.ArgumentParser) -> None:
-    command.usage = f"{PROGRAM} run [-h] SCRIPT [ARGS ...]"
-    # One argument for both, or argparse would take a `--` from the script's.
-    command.add_argument(
-        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file and its arguments"
-    )
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -1,10 +1,8 @@
 """The DataLoader: arguments in, an epoch out."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -13,19 +11,17 @@ from .batches.delivery import check_device
 from .engine.cores import automatic_workers
 from .engine.statistics import Stats
 from .epochs import state
-from .epochs.deferred import DeferredEpoch
-from .epochs.history import History
-from .epochs.iterator import ThreadIterator
-from .integrations.lightning_patches import patch_lightning
-from .isolation.scope import ISOLATIONS
-from .routes.choice import choose
+from .epochs.iterator import DeferredEpoch, ThreadIterator
+from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
+from .frameworks.base import ControlledLoader
+from .frameworks.lightning_patches import patch_lightning
+from .routes.choice import choose_route
+from .settings import OPTION_NAMES, Options, Settings
 
 T_co = TypeVar("T_co", covariant=True)
 
-_MEMORY_FORMATS = (None, torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
-
-class DataLoader(data.DataLoader[T_co]):
+class DataLoader(ControlledLoader[T_co], AccelerateHook):
     """torch's DataLoader, with threads in place of worker processes.
 
     It takes all of torch's arguments with their meaning; `multiprocessing_context` is checked and
@@ -42,12 +38,6 @@ class DataLoader(data.DataLoader[T_co]):
         isolation: "auto" gives each worker a copy of the dataset that shares its bulk data, "deep"
             a `copy.deepcopy`, and "none" the dataset itself, with nothing patched.
     """
-
-    # For a loader that Accelerate has rebuilt: the ranks that seed the order and the samples'
-    # draws in place of this process's own, and the batches that each epoch leaves out.
-    _seed_ranks: tuple[int, int] | None = None
-    _batches_to_skip = 0
-    _next_epoch_begins_late = False  # Lightning is about to call iter() too early
 
     def __init__(
         self,
@@ -76,110 +66,87 @@ class DataLoader(data.DataLoader[T_co]):
         on_error: Literal["raise", "skip"] = "raise",
         isolation: Literal["auto", "deep", "none"] = "auto",
     ) -> None:
-        if isinstance(num_workers, str):
-            _require_one_of("num_workers", num_workers, ("auto",), "an int or ")
-        _require_one_of("memory_format", memory_format, _MEMORY_FORMATS)
-        _require_one_of("native", native, (None, True, False))
-        _require_one_of("on_error", on_error, ("raise", "skip"))
-        _require_one_of("isolation", isolation, ISOLATIONS)
-        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral)):
-            raise TypeError(f"seed must be an int or None, got {seed!r}")
-        if seed is not None and isolation == "none":
-            raise ValueError(
-                'seed needs random streams of its own, which isolation="none" rules out'
-            )
-        super().__init__(
-            dataset,
-            batch_size,
-            shuffle,
-            sampler,
-            batch_sampler,
-            automatic_workers() if num_workers == "auto" else num_workers,
-            collate_fn,
-            pin_memory,
-            drop_last,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            generator,
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-            in_order=in_order,
-        )
-        # Named like the arguments: Lightning rebuilds a loader from such attributes.
-        self.device = check_device(device)
-        self.memory_format = memory_format
-        self.native = None if native is None else bool(native)
-        self.seed = None if seed is None else int(seed)
-        self.on_error = on_error
-        self.isolation = isolation
-        self._history = History()
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        if num_workers == "auto":
+            arguments["num_workers"] = automatic_workers()
+        elif isinstance(num_workers, str):
+            raise ValueError(f'num_workers must be an int or "auto", got {num_workers!r}')
+        arguments["device"] = check_device(device)
+        options = Options(**{name: arguments.pop(name) for name in OPTION_NAMES})
+        super().__init__(arguments.pop("dataset"), **arguments)
+        self._store_options(vars(options))
         if native:
-            choose(self)
+            choose_route(Settings.of(self))  # raises now if there is no native route
         if isolation != "none":
-            stay_on_threads_in_accelerate()
+            patch_accelerate()
         if seed is not None:
-            patch_lightning(DataLoader)
+            patch_lightning()
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` asks this just before it rebuilds the loader."""
-        stay_on_threads_in_accelerate()
-        return False
+    def _store_options(self, options: Mapping[str, Any]) -> None:
+        """Keeps the options under a private name, since a subclass may use theirs for itself.
+
+        Each name that is free also becomes an attribute: Lightning rebuilds a loader from those.
+        """
+        self._threadloader_options = dict(options)
+        for name, value in options.items():
+            if not hasattr(type(self), name):
+                vars(self).setdefault(name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`loader.seed = 3` changes the option. In a subclass it sets an ordinary attribute."""
+        if name in OPTION_NAMES and type(self) is DataLoader:
+            self._threadloader_options = self._threadloader_options | {name: value}
+        super().__setattr__(name, value)
+
+    @classmethod
+    def _copy_of(cls, template: data.DataLoader[Any], options: Mapping[str, Any]) -> Self:
+        """Copies any torch loader into this class. No constructor runs: a subclass's takes other
+        arguments, and may have changed the sampler."""
+        twin = object.__new__(cls)
+        vars(twin).update(vars(template), _iterator=None)
+        twin._store_options({**vars(Options()), **options})
+        return twin
+
+    def _with_arguments_of(self, template: data.DataLoader[Any]) -> "DataLoader[Any]":
+        return DataLoader._copy_of(template, getattr(self, "_threadloader_options", {}))
 
     def __iter__(self) -> ThreadIterator:
-        # getattr, since a subclass's _get_iterator may wrap ours, as torch_geometric's do.
-        if not getattr(self._iterator, "is_reusable", True):
-            self._iterator = None
-        if self._next_epoch_begins_late:
-            self._next_epoch_begins_late = False
-        else:
+        late, self._epoch_control.starts_late = self._epoch_control.starts_late, False
+        if not late:
             iterator: Any = super().__iter__()
             # A state that was saved after an epoch's last batch goes on with the next epoch.
+            # getattr, since a subclass's _get_iterator may wrap ours, as torch_geometric's do.
             if not getattr(iterator, "resumed_at_end", False):
                 return iterator
         return DeferredEpoch(super().__iter__, self._index_sampler)  # type: ignore[return-value]
 
     def _get_iterator(self) -> ThreadIterator:
-        self.check_worker_number_rationality()
-        iterator = ThreadIterator(self, self._history)
-        self._history.iterators.add(iterator)
+        iterator = ThreadIterator(self, self._epoch_control)
+        self._epoch_control.history.iterators.add(iterator)
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_history": copy.copy(self._history)}
+        return {**vars(self), "_iterator": None, "_epoch_control": copy.copy(self._epoch_control)}
 
     def explain(self) -> str:
-        """Which route the next epoch takes, why, and what would make it faster."""
-        return str(choose(self))
+        """Says which route the next epoch takes, why, and what would make it faster."""
+        return str(choose_route(Settings.of(self)))
 
     def stats(self) -> Stats:
-        """Where the time has gone so far. Print it for a table and a verdict."""
-        history, workers = self._history, self.num_workers
-        return history.tally.summarise(workers, history.chosen_pace(workers), automatic_workers())
+        """Reports where the time has gone so far. Print it for a table and a verdict."""
+        history, workers = self._epoch_control.history, self.num_workers
+        pace = history.chosen_pace(workers)
+        return history.counters.summarise(workers, pace, automatic_workers())
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that the latest iterator delivered."""
-        return state.save(self, self._history.epochs_begun, self._history.position)
+        """Returns the position after the last batch that the latest iterator delivered."""
+        return state.save(Settings.of(self), self._epoch_control.history)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next iter() go on from there. Raises ValueError if the state does not fit."""
-        self._history.restore(*state.load(self, state_dict))
+        self._epoch_control.history.restore(*state.load(Settings.of(self), state_dict))
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. A later iter() starts new ones."""
-        self._history.close()
+        self._epoch_control.history.close()
         self._iterator = None
-
-
-def stay_on_threads_in_accelerate() -> None:
-    if "accelerate.data_loader" in sys.modules:
-        from .integrations.accelerate_patches import patch_accelerate  # which imports this module
-
-        patch_accelerate()
-
-
-def _require_one_of(name: str, value: Any, choices: tuple[Any, ...], also: str = "") -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be {also}one of {choices}, got {value!r}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_LOOKED_INTO = 64  # items of a longer list are taken to be data that nobody edits in place
+_MOST_ITEMS_COPIED = 64  # a longer list's items are taken to be data that nobody edits in place
 
 
 def is_stateful(value: Any) -> bool:
@@ -19,7 +19,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def snapshot_of(value: Any) -> Any:
-    """This happens for every batch, which rules out a deepcopy."""
+    """Copies `value.state_dict()`. It runs for every batch, so a deepcopy would be too slow."""
     return _detached(value.state_dict())
 
 
@@ -48,7 +48,7 @@ def _detached(state: Any) -> Any:
     if not isinstance(state, dict | list | set | np.ndarray):
         return state
     twin = copy.copy(state)
-    if isinstance(twin, dict | list) and len(twin) <= _LOOKED_INTO:
+    if isinstance(twin, dict | list) and len(twin) <= _MOST_ITEMS_COPIED:
         for key in twin if isinstance(twin, dict) else range(len(twin)):
             twin[key] = _detached(twin[key])
     return twin

@@ -84,7 +84,7 @@ def test_a_batch_that_outgrows_its_reservation_is_pinned_all_the_same(cuda):
     pinned, host = PinnedMemory(torch.device("cuda")), HostMemory()
     for size, fits in [(20_000, False), (30_000, True), (90_000, False), (20_000, True)]:
         values = torch.randint(256, (size,), dtype=torch.uint8)
-        kept = pinned.reserve(host.take, None).keep(values)
+        kept = pinned.reserve(host.take, None).unshare(values)
         assert kept.is_pinned() == fits
         sent = pinned.pin(kept)
         assert sent.is_pinned() and torch.equal(sent, values) and (sent is kept) == fits

@@ -47,7 +47,7 @@ def test_keep_parts_every_kind_of_batch_from_the_dataset(staging):
     values = torch.rand(2, 4)
     expected, original = values.clone(), menagerie(values)
     original["graph"].nodes = expected  # it cannot see into such an object
-    kept = staging.keep(original)
+    kept = staging.unshare(original)
     for place in (values, original["tagged"], original["packed"].data):
         place.zero_()
     check_menagerie(kept, expected)
@@ -55,26 +55,26 @@ def test_keep_parts_every_kind_of_batch_from_the_dataset(staging):
 
 def test_keep_shields_the_dataset_from_a_method_that_works_in_place(staging):
     graph = menagerie(torch.rand(2, 4))["graph"]
-    assert staging.keep(graph).to("meta").nodes.is_meta
+    assert staging.unshare(graph).to("meta").nodes.is_meta
     assert graph.nodes.is_cpu
 
 
 def test_keep_copies_arrays_in_their_own_order(staging):
     array = np.asfortranarray(np.arange(6).reshape(2, 3))
-    kept = staging.keep(array)
+    kept = staging.unshare(array)
     assert not np.shares_memory(kept, array) and kept.flags.f_contiguous
     assert np.array_equal(kept, array)
 
 
 def test_keep_copies_a_repeated_tensor_once(staging):
     tensor = torch.ones(3)
-    first, second = staging.keep([tensor, tensor])
+    first, second = staging.unshare([tensor, tensor])
     assert first is second and first is not tensor
 
 
 def test_keep_does_not_copy_what_was_collated_in_place(staging):
     collated = torch.empty(0).new(staging.storage(24))
-    assert staging.keep(collated) is collated
+    assert staging.unshare(collated) is collated
 
 
 def test_keep_does_not_mistake_new_memory_for_a_dropped_storage():
@@ -82,9 +82,9 @@ def test_keep_does_not_mistake_new_memory_for_a_dropped_storage():
     addresses = {staging.storage(64).data_ptr() for _ in range(50)}
     scratch = [torch.empty(16) for _ in range(50)]
     assert addresses.isdisjoint(tensor.data_ptr() for tensor in scratch)
-    assert all(new is not old for new, old in zip(staging.keep(scratch), scratch, strict=True))
+    assert all(new is not old for new, old in zip(staging.unshare(scratch), scratch, strict=True))
 
 
 def test_keep_leaves_what_it_cannot_copy(staging):
     leaves = [torch.ones(2, requires_grad=True), torch.eye(2).to_sparse(), object()]
-    assert all(new is old for new, old in zip(staging.keep(leaves), leaves, strict=True))
+    assert all(new is old for new, old in zip(staging.unshare(leaves), leaves, strict=True))

@@ -9,7 +9,7 @@ from torchvision.datasets import ImageFolder
 from tests.loaders import Samples
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader
-from threadloader.engine.statistics import Tally
+from threadloader.engine.statistics import Counters
 
 
 @pytest.mark.parametrize(
@@ -27,19 +27,19 @@ from threadloader.engine.statistics import Tally
     ],
 )
 def test_verdicts(waited, cpu, stages, pace, bound_by, word):
-    stats = Tally(5, 0, 50, 10.0, waited, 40.0, cpu, Counter(stages)).summarise(4, pace, cpus=8)
+    stats = Counters(5, 0, 50, 10.0, waited, 40.0, cpu, Counter(stages)).summarise(4, pace, cpus=8)
     assert stats.bound_by == bound_by and word in str(stats).splitlines()[-1]
     assert stats.samples_per_second == 5 and stats.worker_use == 1
 
 
 def test_workers_that_wait_for_the_only_core_are_not_bound_by_the_gil():
-    tally = Tally(5, 0, 50, 10.0, 9, 40.0, 10, Counter(load=40))
-    assert tally.summarise(4, 4, cpus=1).bound_by == "decoding"
+    counters = Counters(5, 0, 50, 10.0, 9, 40.0, 10, Counter(load=40))
+    assert counters.summarise(4, 4, cpus=1).bound_by == "decoding"
 
 
 def test_tiny_batches_are_not_told_to_add_workers():
-    tally = Tally(5, 5, 50, 10.0, 9, 2, 2, Counter(gather=2))
-    assert "larger batches" in tally.summarise(4, 4, cpus=8).verdict
+    counters = Counters(5, 5, 50, 10.0, 9, 2, 2, Counter(gather=2))
+    assert "larger batches" in counters.summarise(4, 4, cpus=8).verdict
 
 
 def test_counts_what_was_delivered(tmp_path):

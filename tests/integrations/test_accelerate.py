@@ -182,3 +182,12 @@ def test_it_is_patched_only_when_it_meets_our_loader():
         assert accelerate.data_loader.prepare_data_loader.__code__ is before
         assert list(accelerate.Accelerator().prepare(early)) == [os.getpid()] * 2
     """)
+
+
+def test_a_subclasss_own_seed_does_not_become_the_option():
+    class Sub(DataLoader):
+        pass
+
+    loader = Sub(numbers(), 2, shuffle=True, num_workers=2, seed=1)
+    loader.seed = 7
+    assert rows(prepare(loader)) == rows(seeded())

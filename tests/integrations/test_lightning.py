@@ -3,6 +3,7 @@ import pytest
 from tests.integrations.checks import no_processes, numbers
 from tests.loaders import forked_loader
 from threadloader import DataLoader
+from threadloader.settings import Settings
 
 lightning = pytest.importorskip("lightning")
 
@@ -53,3 +54,11 @@ def test_a_loader_that_is_made_anew_for_each_epoch_goes_on_counting():
         return DataLoader(numbers(), 4, shuffle=True, num_workers=2, seed=1)
 
     assert fit(make, reload_dataloaders_every_n_epochs=1) == fit(make)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, type("Sub", (DataLoader,), {})])
+def test_rebuilding_with_another_sampler_keeps_the_options(kind):
+    loader = kind(numbers(), 4, on_error="skip", seed=1)
+    rebuilt = lightning.pytorch.utilities.data._update_dataloader(loader, range(12))
+    settings = Settings.of(rebuilt)
+    assert (type(rebuilt), settings.on_error, settings.seed) == (kind, "skip", 1)

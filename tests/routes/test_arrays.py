@@ -105,7 +105,8 @@ def test_user_code_that_edits_a_target_leaves_the_dataset_alone(place):
         edit = (lambda label: label.add_(1)) if place == "target_transform" else None
         dataset = in_memory(datasets.CIFAR10, v1.ToTensor(), edit)
         dataset.targets = torch.arange(30)
-        return dataset, {} if edit else {"collate_fn": lambda samples: samples[0][1].add_(1)}
+        # A view would have torch move all targets to shared memory while its worker edits them.
+        return dataset, {} if edit else {"collate_fn": lambda rows: rows[0][1].add_(1).clone()}
 
     assert_matches_fork(make)
 

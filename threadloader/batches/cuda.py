@@ -27,8 +27,8 @@ class CudaTransfer:
         self._handed_over: deque[torch.cuda.Event] = deque()
 
     def send(self, batch: Any) -> Callable[[], Any]:
-        """A batch may be dropped at any time after this: its device memory returns to the side
-        stream, behind its own copy, and torch's allocator guards its pinned memory."""
+        """Starts the copy. The batch may be dropped at any time: its device memory returns to the
+        side stream, behind its own copy, and torch's allocator guards its pinned memory."""
         index = self._device.index
         device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         copies: list[torch.Tensor] = []
@@ -56,7 +56,7 @@ class CudaTransfer:
     def _hand_over(
         self, batch: Any, device: torch.device, copies: list[torch.Tensor], copied: torch.cuda.Event
     ) -> Any:
-        """What is left runs on the loop's stream, so the model reuses its temporary memory."""
+        """Finishes the batch on the loop's stream, where the model can reuse temporary memory."""
 
         def finish(leaf: Any) -> Any:
             if isinstance(leaf, Levels):

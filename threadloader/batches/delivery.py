@@ -12,13 +12,13 @@ from .host import HostMemory
 from .pinned import PinnedMemory
 from .staging import ImageBuffer, Staging
 from .structure import map_leaves, moves_itself
-from .tensors import dressed_as, lay_out, move
+from .tensors import lay_out, move, with_type_of
 
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def check_device(device: Any) -> torch.device | None:
-    """`device` as a torch.device, or an error if this machine does not have it."""
+    """Returns `device` as a torch.device. Raises if this machine does not have it."""
     if device is None:
         return None
     try:
@@ -44,7 +44,7 @@ def _require(device: torch.device) -> None:
 
 
 class Delivery:
-    """One per loader. Only the training thread calls it, and so makes every accelerator call."""
+    """Reserves memory for batches and moves them to the device, on the training thread alone."""
 
     def __init__(
         self, device: torch.device | None, pin: bool, memory_format: torch.memory_format | None
@@ -70,7 +70,7 @@ class Delivery:
     def reserve_images(
         self, shape: tuple[int, ...], dtype: torch.dtype, values: torch.Tensor | None
     ) -> ImageBuffer:
-        """`values`, of shape (C, 256), gives the value of each level, if all images share it."""
+        """Reserves the images. `values` is their (C, 256) lookup table, if they share one."""
         channels_last = self._memory_format is torch.channels_last
         if self._pinned is None:
             return ImageBuffer(self._host.take, shape, dtype, channels_last)
@@ -81,7 +81,7 @@ class Delivery:
         return images
 
     def scratch_images(self, shape: tuple[int, ...], dtype: torch.dtype) -> ImageBuffer:
-        """Plain host memory, for images that a collate_fn is yet to work on."""
+        """Reserves plain host memory, for images that a collate_fn is yet to work on."""
         return ImageBuffer(self._host.take, shape, dtype, channels_last=False)
 
     def reserve(self) -> Staging:
@@ -91,7 +91,7 @@ class Delivery:
         return self._pinned.reserve(self._host.take, None if self._cuda else self._memory_format)
 
     def send(self, batch: Any) -> Callable[[], Any]:
-        """Starts the batch on its way. The result is called when the user is to get it."""
+        """Starts the transfer. Returns a function that gives the batch when the loop needs it."""
         if self._cuda is not None:
             return self._cuda.send(batch)
         if self._narrows:
@@ -118,4 +118,4 @@ class Delivery:
                 "collate to float64; return float32 from the dataset to avoid this notice.",
                 stacklevel=1,
             )
-        return dressed_as(leaf, leaf.to(_NARROWER[leaf.dtype]))
+        return with_type_of(leaf, leaf.to(_NARROWER[leaf.dtype]))

@@ -12,13 +12,13 @@ _SPARE_BLOCKS = 4
 
 
 class HostMemory:
-    """Never waits for a block: someone may be keeping every batch. Any thread may call it."""
+    """A thread-safe pool of blocks. It never waits for one: the user may keep every batch."""
 
     def __init__(self) -> None:
         self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BLOCKS)
 
     def take(self, size: int) -> torch.Tensor:
-        """`size` bytes, which come back when every array and tensor that shares them is gone."""
+        """Returns `size` bytes, recycled when every array and tensor that shares them is gone."""
         if size < _SMALL_BYTES:
             return torch.empty(size, dtype=torch.uint8, device="cpu")
         block = self._find(size)

@@ -1,4 +1,4 @@
-"""Images that cross the bus as uint8, and get their values on the device."""
+"""Images that go to the GPU as uint8 levels, with a table of the value of each level."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Levels:
     channels_last: bool
 
     def look_up(self) -> torch.Tensor:
-        """No arithmetic touches a value, so each is the table's to the last bit."""
+        """Returns the images, with each level replaced by the table's value, bit for bit."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         images = torch.empty_like(self.levels, dtype=self.values.dtype, memory_format=layout)
         bits = _INTEGERS[images.element_size()]  # index_select lacks some dtypes

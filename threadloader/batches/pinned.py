@@ -8,6 +8,7 @@ tensor has one to itself.
 import bisect
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
@@ -16,20 +17,20 @@ import torch
 
 from .staging import Allocate, Staging
 from .structure import map_leaves, pins_itself
-from .tensors import copy_into, dense_strides, dressed_as, format_strides, is_host_data
+from .tensors import copy_into, dense_strides, format_strides, is_host_data, with_type_of
 
 _SMALL_BYTES = 16 << 10  # the training thread copies these about as fast as it reserves them
 _RECENT_BATCHES = 16
 
 
 class PinnedMemory:
-    """Only the training thread calls it."""
+    """Allocates pinned blocks, sized by recent batches. Only the training thread calls it."""
 
     def __init__(self, device: torch.device | None) -> None:
         """`device` is the GPU that the batches go on to, or None if the user gets them pinned."""
         self._device = device
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._recent: deque[list[int]] = deque(maxlen=_RECENT_BATCHES)
+        self.recent: deque[list[int]] = deque(maxlen=_RECENT_BATCHES)  # their tensors' sizes
 
     def take(self, size: int) -> torch.Tensor:
         # Pinning creates a context on the current GPU.
@@ -39,17 +40,17 @@ class PinnedMemory:
         return block
 
     def reserve(self, spare: Allocate, memory_format: torch.memory_format | None) -> Staging:
-        """Blocks for a batch like the recent ones. `spare` serves what they do not fit."""
+        """Reserves blocks for a batch like the recent ones. `spare` serves what does not fit."""
         # torch.save writes a tensor's whole storage, so the user gets none that is too long.
-        exact = self._device is None
-        ranked = [sorted(sizes, reverse=True) for sizes in self._recent.copy()]
-        blocks = []
+        return _PinnedStaging(self, spare, memory_format, exact=self._device is None)
+
+    def blocks_like_recent(self, exact: bool) -> Iterator[torch.Tensor]:
+        ranked = [sorted(sizes, reverse=True) for sizes in self.recent.copy()]
         for sizes in zip_longest(*ranked, fillvalue=0):
             size = max(sizes)
             if not exact and sizes.count(size) == 1:  # they vary, and the allocator rounds anyway
                 size = 1 << (size - 1).bit_length()
-            blocks.append(self.take(size))
-        return _PinnedStaging(spare, memory_format, blocks, exact, self._recent)
+            yield self.take(size)
 
     def pin(self, batch: Any) -> Any:
         """Copies what the workers have not put into pinned memory."""
@@ -62,9 +63,9 @@ class PinnedMemory:
         if not leaf.is_cpu:
             return leaf
         if type(leaf).pin_memory is not torch.Tensor.pin_memory:
-            return dressed_as(leaf, leaf.pin_memory())
+            return with_type_of(leaf, leaf.pin_memory())
         if not is_host_data(leaf):  # not all of these can be pinned, and a GPU does not need it
-            return dressed_as(leaf, leaf.pin_memory()) if self._device is None else leaf
+            return with_type_of(leaf, leaf.pin_memory()) if self._device is None else leaf
         if leaf.untyped_storage() in self._storages:
             return leaf
         # Even if the dataset pinned it: it may write there again before the copy has finished.
@@ -72,36 +73,27 @@ class PinnedMemory:
 
 
 class _PinnedStaging(Staging):
+    """Hands out reserved pinned blocks, and records the sizes that the batch needed."""
+
     def __init__(
-        self,
-        spare: Allocate,
-        memory_format: torch.memory_format | None,
-        blocks: list[torch.Tensor],
-        exact: bool,
-        recent: deque[list[int]],
+        self, pinned: PinnedMemory, spare: Allocate, layout: torch.memory_format | None, exact: bool
     ) -> None:
-        super().__init__(spare, memory_format)
-        self._blocks = sorted(blocks, key=len)
-        self._addresses = {block.data_ptr() for block in blocks}
-        self._exact = exact
-        self._recent = recent
+        super().__init__(spare, layout)
+        self._blocks = sorted(pinned.blocks_like_recent(exact), key=len)
+        self._addresses = {block.data_ptr() for block in self._blocks}
+        self._exact, self._recent = exact, pinned.recent
         self._wanted: list[int] = []
         self._spilled: list[int] = []  # wanted already, but collated into spare memory
 
     @property
-    def needs_keep(self) -> bool:
-        return bool(self._spilled and self._blocks) or super().needs_keep
+    def wants_copy(self) -> bool:
+        return bool(self._spilled and self._blocks) or super().wants_copy
 
-    def _whole_block(self, size: int) -> torch.Tensor:
-        self._note(size)
-        block = self._find(size, exact=True)
-        if block is None and size >= _SMALL_BYTES:
+    def _block(self, size: int, exact: bool) -> torch.Tensor:
+        self._record_size(size)
+        block = self._find(size, exact or self._exact)
+        if block is None and exact and size >= _SMALL_BYTES:
             self._spilled.append(size)
-        return self._allocate(size) if block is None else block
-
-    def _block(self, size: int) -> torch.Tensor:
-        self._note(size)
-        block = self._find(size, self._exact)
         return self._allocate(size) if block is None else block
 
     def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -115,7 +107,7 @@ class _PinnedStaging(Staging):
         if size in self._spilled:
             self._spilled.remove(size)
         else:
-            self._note(size)
+            self._record_size(size)
         block = self._find(size, self._exact)
         if block is not None:
             return copy_into(block, tensor, strides)
@@ -123,7 +115,7 @@ class _PinnedStaging(Staging):
             return super()._copy_tensor(tensor)
         return copy_into(self._allocate(size), tensor, strides)  # never a part of a block
 
-    def _note(self, size: int) -> None:
+    def _record_size(self, size: int) -> None:
         if size >= _SMALL_BYTES:
             self._wanted.append(size)
             if len(self._wanted) == 1:

@@ -17,7 +17,7 @@ _ATOMS = (str, int, float, bytes, bytearray, memoryview, range, UserString)
 def map_leaves(
     batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = lambda _: False
 ) -> Any:
-    """`batch` with `change` applied to each thing that is no container, or that `is_leaf`.
+    """Returns `batch` with `change` applied to each non-container, and to whatever `is_leaf`.
 
     The original is left as it is: it may be the dataset's own.
     """
@@ -43,7 +43,7 @@ def map_leaves(
 
 
 def moves_itself(node: Any) -> bool:
-    """Asks the type, since a record may have a field named `to`."""
+    """Whether it has a `to` method. Asks the type, since a record may have such a field."""
     return callable(getattr(type(node), "to", None))
 
 
@@ -65,7 +65,7 @@ def is_plain_record(node: Any) -> bool:
 
 
 def shallow_copy(node: Any) -> Any:
-    """Also copies the dict or list in which a wrapper keeps its items."""
+    """Like copy.copy, but also copies the dict or list in which a wrapper keeps its items."""
     twin = copy.copy(node)
     if twin is not node and not isinstance(node, dict | list):
         attributes = getattr(twin, "__dict__", {})

@@ -42,14 +42,14 @@ def strides_of(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
 def format_strides(
     shape: Sequence[int], memory_format: torch.memory_format | None
 ) -> tuple[int, ...] | None:
-    """None if the format does not apply to so many dimensions."""
+    """Returns the format's strides, or None if it does not apply to so many dimensions."""
     if memory_format is None or len(shape) != len(_ORDERS[memory_format]):
         return None
     return strides_of(shape, _ORDERS[memory_format])
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its own strides, unless they leave gaps or overlap."""
+    """Returns the tensor's strides, or contiguous ones if its own leave gaps or overlap."""
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     if tensor.permute(order).is_contiguous():
         return tensor.stride()
@@ -59,7 +59,7 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 def tensor_on(
     block: torch.Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
-    """A tensor on the block's own storage that autograd does not take for a view."""
+    """Returns a tensor on the block's own storage that autograd does not take for a view."""
     return torch.empty(0, dtype=dtype, device="cpu").set_(
         block.untyped_storage(), 0, shape, strides
     )
@@ -67,10 +67,10 @@ def tensor_on(
 
 def copy_into(block: torch.Tensor, tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     twin = tensor_on(block, tensor.dtype, tensor.shape, strides)
-    return dressed_as(tensor, twin.copy_(tensor.as_subclass(torch.Tensor)))
+    return with_type_of(tensor, twin.copy_(tensor.as_subclass(torch.Tensor)))
 
 
-def dressed_as(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+def with_type_of(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     """Gives `twin` the subclass and the attributes that an operation on `original` dropped."""
     if twin is original or isinstance(original, torch.nn.Parameter):
         return twin
@@ -82,10 +82,10 @@ def dressed_as(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
 
 
 def lay_out(leaf: Any, memory_format: torch.memory_format | None) -> Any:
-    """The leaf itself, or a copy. It compares strides, since with one channel a tensor is
+    """Returns the leaf in `memory_format`. It compares strides: with one channel a tensor is
     contiguous in both formats, and yet they decide the layout that a convolution takes."""
     if is_strided(leaf) and format_strides(leaf.shape, memory_format) not in (None, leaf.stride()):
-        return dressed_as(leaf, leaf.clone(memory_format=memory_format))
+        return with_type_of(leaf, leaf.clone(memory_format=memory_format))
     return leaf
 
 
@@ -97,7 +97,7 @@ def move(leaf: Any, device: torch.device, non_blocking: bool = False) -> Any:
     else:
         moved = leaf.to(device)
     if isinstance(leaf, torch.Tensor):
-        return dressed_as(leaf, moved)
+        return with_type_of(leaf, moved)
     return leaf if moved is None else moved  # some work in place and return nothing
 
 

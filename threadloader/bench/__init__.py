@@ -2,4 +2,4 @@
 
 
 class BenchError(Exception):
-    """A run cannot go on, for a reason that the message gives in the user's terms."""
+    """Ends a benchmark, with a message for the user."""

@@ -1,4 +1,4 @@
-"""Several loaders on one workload, each in a process of its own, taking turns."""
+"""Measures several loaders on one workload in turn, each in a process of its own."""
 
 import contextlib
 import functools

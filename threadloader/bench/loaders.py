@@ -1,4 +1,4 @@
-"""The two loaders that `bench` compares, in the form that measurements take any loader in."""
+"""Starts and stops the two loaders that `bench` compares."""
 
 import contextlib
 import itertools
@@ -7,8 +7,7 @@ from typing import Any
 
 import torch.utils.data
 
-import threadloader
-
+from ..loader import DataLoader
 from .workload import Workload
 
 # Starts a loader, gives its (images, labels) batches without end, and stops it on leaving.
@@ -50,10 +49,9 @@ def start_torch(workload: Workload, **changes: Any) -> Iterator[Iterator[Any]]:
 
 @contextlib.contextmanager
 def start_threadloader(workload: Workload) -> Iterator[Iterator[Any]]:
-    with contextlib.closing(threadloader.DataLoader(**loader_arguments(workload))) as loader:
+    with contextlib.closing(DataLoader(**loader_arguments(workload))) as loader:
         yield iter(loader)
 
 
 def explain_threadloader(workload: Workload) -> str:
-    with contextlib.closing(threadloader.DataLoader(**loader_arguments(workload))) as loader:
-        return loader.explain()
+    return DataLoader(**loader_arguments(workload)).explain()

@@ -1,4 +1,4 @@
-"""One loader, one measurement. Speed and memory have separate passes: reading memory is slow."""
+"""Measures one loader. Speed and memory have separate passes, since reading memory is slow."""
 
 import time
 from collections.abc import Iterator

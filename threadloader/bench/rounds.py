@@ -1,4 +1,4 @@
-"""Comparing on a machine whose speed drifts: take turns, and take the median of the ratios."""
+"""Compares runs on a machine whose speed drifts, by taking turns and dividing within rounds."""
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence

@@ -73,7 +73,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
                 "a class, pass its parent as root."
             )
         if empty and not allow_empty:
-            raise FileNotFoundError(_about_empty_classes(root, empty, is_valid_file is None))
+            raise FileNotFoundError(_empty_classes_message(root, empty, is_valid_file is None))
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -94,7 +94,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         return f"{type(self).__name__}({os.fspath(self.root)!r}: {counts})"
 
 
-def _about_empty_classes(root: str, empty: list[str], by_extension: bool) -> str:
+def _empty_classes_message(root: str, empty: list[str], by_extension: bool) -> str:
     unnamed = len(empty) - _MOST_CLASSES_NAMED
     names = ", ".join(empty[:_MOST_CLASSES_NAMED]) + (f" and {unnamed} more" * (unnamed > 0))
     rule = f"its name ends in {', '.join(EXTENSIONS)}" if by_extension else "is_valid_file says so"

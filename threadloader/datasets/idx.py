@@ -16,7 +16,7 @@ _CHUNK = 1 << 20
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """The uint8 array in a gzipped or plain IDX file. A damaged one raises ValueError."""
+    """Returns the uint8 array in a gzipped or plain IDX file. A damaged one raises ValueError."""
     with open(path, "rb") as file:
         size = path.stat().st_size
         try:

@@ -7,10 +7,10 @@ TORCHVISION_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif
 EXTENSIONS = (*TORCHVISION_EXTENSIONS, ".avif", ".gif", ".jfif", ".jpe", ".mpo")
 
 # Folders in which tools leave copies, thumbnails or metadata under the names of images.
-_LITTER = frozenset({".ipynb_checkpoints", "__MACOSX", ".AppleDouble", "@eaDir", ".git"})
+_IGNORED_FOLDERS = frozenset({".ipynb_checkpoints", "__MACOSX", ".AppleDouble", "@eaDir", ".git"})
 
 # The real paths of the folders that a walk came through, each with its final separator.
-Trail = tuple[str, ...]
+Ancestors = tuple[str, ...]
 
 
 def subfolders(root: str) -> list[str]:
@@ -20,14 +20,14 @@ def subfolders(root: str) -> list[str]:
 def images_under(
     root: str, subfolder: str = "", is_valid_file: Callable[[str], bool] | None = None
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each folder that has images, as its path with the final separator, and their names."""
+    """Yields each folder that has images: its path with the final separator, and their names."""
     top = os.path.join(root, subfolder)
     found = []
-    pending: list[tuple[str, Trail]] = [(top, (_real(root), _real(top)))]
+    pending: list[tuple[str, Ancestors]] = [(top, (_real(root), _real(top)))]
     while pending:
-        folder, trail = pending.pop()
-        files, children = _scan(folder, trail)
-        pending += [(os.path.join(folder, name), (*trail, real)) for name, real in children]
+        folder, ancestors = pending.pop()
+        files, children = _scan(folder, ancestors)
+        pending += [(os.path.join(folder, name), (*ancestors, real)) for name, real in children]
         found.append((folder, files))
     for folder, files in sorted(found):
         prefix = os.path.join(folder, "")
@@ -40,8 +40,8 @@ def images_under(
             yield prefix, names
 
 
-def _scan(folder: str, trail: Trail) -> tuple[list[str], list[tuple[str, str]]]:
-    """The names of the files, and the name and real path of each folder worth entering."""
+def _scan(folder: str, ancestors: Ancestors) -> tuple[list[str], list[tuple[str, str]]]:
+    """Returns the files' names, and the name and real path of each folder to enter."""
     files, folders = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -54,10 +54,10 @@ def _scan(folder: str, trail: Trail) -> tuple[list[str], list[tuple[str, str]]]:
                 is_folder = False
             if not is_folder:
                 files.append(name)
-            elif name not in _LITTER:
-                real = _real(entry.path) if entry.is_symlink() else trail[-1] + name + os.sep
-                # A link to anything above the trail would lead back into it.
-                if not any(visited.startswith(real) for visited in trail):
+            elif name not in _IGNORED_FOLDERS:
+                real = _real(entry.path) if entry.is_symlink() else ancestors[-1] + name + os.sep
+                # A link to an ancestor, or anything above one, would make a loop.
+                if not any(visited.startswith(real) for visited in ancestors):
                     folders.append((name, real))
     return files, folders
 

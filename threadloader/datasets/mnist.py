@@ -66,10 +66,8 @@ class MNIST(Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         image, target = Image.fromarray(self.data[index].numpy()), int(self.targets[index])
-        return (
-            image if self.transform is None else self.transform(image),
-            target if self.target_transform is None else self.target_transform(target),
-        )
+        image = image if self.transform is None else self.transform(image)
+        return image, target if self.target_transform is None else self.target_transform(target)
 
     def __repr__(self) -> str:
         counts = f"{len(self)} {'training' if self.train else 'test'} images"

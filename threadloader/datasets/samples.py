@@ -12,7 +12,7 @@ _CODEC = ("utf-8", "surrogatepass")
 
 
 class _Packed:
-    """Each folder's path once, and all the file names in one string of bytes. It never changes."""
+    """Read-only samples: each folder's path once, and all file names in one string of bytes."""
 
     def __init__(self, folders: Iterable[tuple[str, int, Sequence[str]]]) -> None:
         self._folders: list[Sample] = []
@@ -47,7 +47,7 @@ class _Packed:
 
 
 class Samples(MutableSequence[Sample]):
-    """Does what a list does. The first edit unpacks it into a real one."""
+    """A list of (path, label), stored compactly. The first edit turns it into a real list."""
 
     def __init__(self, folders: Iterable[tuple[str, int, Sequence[str]]] = ()) -> None:
         """`folders` gives each folder's path with its final separator, label and file names."""

@@ -11,14 +11,12 @@ class Interrupted(BaseException):
 
 
 class Worker(Protocol):
-    """What a thread works with. It outlives a thread that rests."""
+    """The state that a pool's thread works with. It outlives a thread that ends while idle."""
 
     stopping: bool
+    activity: Callable[[], str]  # says what it is working on, to any thread
 
     def on_this_thread(self) -> AbstractContextManager[Any]: ...
-
-    def activity(self) -> str:
-        """What it is working on, for a report from another thread."""
 
     def release(self) -> None:
         """Drops its state, on its own thread where that still exists."""
@@ -30,6 +28,8 @@ class Part(NamedTuple):
 
 
 class Job:
+    """Some parts, with their results, errors and times."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = list(parts)
         self.results: list[Any] = [None] * len(parts)
@@ -40,11 +40,11 @@ class Job:
 
     @property
     def error(self) -> BaseException | None:
-        """That of the earliest part, so that it does not depend on timing."""
+        """The error of the earliest part, so that it does not depend on timing."""
         return next((error for error in self.errors if error is not None), None)
 
     def run(self, part: int, worker: Worker, catch: type[BaseException]) -> tuple[float, float]:
-        """Returns the wall and CPU seconds, for `record`."""
+        """Runs one part, and returns its wall and CPU seconds for `record`."""
         wall, cpu = perf_counter(), thread_time()
         try:
             self.results[part] = self.parts[part].run(worker)

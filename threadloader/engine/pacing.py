@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 ON_DEMAND = 0  # the pace of one worker that runs only while the training loop waits
 
-_SPAN_SECONDS = 0.05  # a measurement is at least this long
+_SPAN_SECONDS = 0.05  # the shortest measurement
 _CLEAR_GAIN = 0.95  # a slower pace must take less than this share of the best time
-_HOPELESS = 1.3  # a pace that takes this many times the best time ends the search
+_GIVE_UP = 1.3  # a pace that takes this many times the best time ends the search
 _HOLD_FACTOR = 30  # a decision stands for this many times as long as it took to reach
 
 
 @dataclass
-class _Span:
+class _Measurement:
     batches: int = 0
     seconds: float = 0.0
     worker_cpu: float = 0.0
@@ -35,7 +35,7 @@ class Pacer:
 
     def __init__(self, workers: int, window: int) -> None:
         self.workers = self.chosen = workers
-        self._window = window
+        self.window = window
         self._hold_seconds = 0.0
         self._start_search()
 
@@ -46,12 +46,12 @@ class Pacer:
 
     def _try(self, pace: int) -> None:
         self.pace = pace
-        self._trial, self._settled = _Span(), _Span()
-        self.unsettle()
+        self._trial, self._measured = _Measurement(), _Measurement()
+        self.ignore_next_window()
 
-    def unsettle(self) -> None:
-        """The next window of batches was, or will be, made under other conditions."""
-        self._unsettled = self._window
+    def ignore_next_window(self) -> None:
+        """Leaves one window of batches unmeasured, since they are made under other conditions."""
+        self._to_ignore = self.window
 
     def observe(self, seconds: float, worker_cpu: float, loop_cpu: float) -> int:
         """Takes the time since the last batch and the CPU time spent on it; returns the pace."""
@@ -61,17 +61,17 @@ class Pacer:
                 self._start_search()
             return self.pace
         self._search_seconds += seconds
-        for span in (self._trial,) if self._unsettled else (self._trial, self._settled):
+        for span in (self._trial,) if self._to_ignore else (self._trial, self._measured):
             span.batches += 1
             span.seconds += seconds
             span.worker_cpu += worker_cpu
             span.loop_cpu += loop_cpu
-        self._unsettled = max(self._unsettled - 1, 0)
-        span = self._settled
+        self._to_ignore = max(self._to_ignore - 1, 0)
+        span = self._measured
         # Whole windows, since workers deliver in bursts.
-        if span.seconds >= _SPAN_SECONDS and span.batches % self._window == 0:
+        if span.seconds >= _SPAN_SECONDS and span.batches % self.window == 0:
             self._times[self.pace] = span.seconds / span.batches
-            if self._is_worth_going_on():
+            if self._should_try_fewer():
                 self._try(self.pace // 2)
             else:
                 self._decide()
@@ -79,17 +79,17 @@ class Pacer:
             self._decide()
         return self.pace
 
-    def _is_worth_going_on(self) -> bool:
+    def _should_try_fewer(self) -> bool:
         if self.pace == self.workers:
-            return self._settled.could_be_gil_bound()
-        return self.pace != ON_DEMAND and self._times[self.pace] < self._hopeless_time()
+            return self._measured.could_be_gil_bound()
+        return self.pace != ON_DEMAND and self._times[self.pace] < self._give_up_time()
 
     def _has_fallen_behind(self) -> bool:
-        allowed = (self._trial.batches + self.workers) * self._hopeless_time() + _SPAN_SECONDS
+        allowed = (self._trial.batches + self.workers) * self._give_up_time() + _SPAN_SECONDS
         return self._trial.seconds > allowed
 
-    def _hopeless_time(self) -> float:
-        return _HOPELESS * min(self._times.values())
+    def _give_up_time(self) -> float:
+        return _GIVE_UP * min(self._times.values())
 
     def _decide(self) -> None:
         best = self.workers

@@ -1,13 +1,16 @@
-"""The threads. They hold no reference to whoever feeds them, so dropping that can stop them."""
+"""The thread pool. It holds no reference to its owner, so dropping that can stop the threads."""
 
+import atexit
 import math
 import os
 import sys
 import threading
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from time import monotonic
 from typing import NamedTuple
@@ -16,16 +19,18 @@ from . import shutdown
 from .jobs import Interrupted, Job, Worker
 from .pacing import ON_DEMAND
 
-# How long resting threads stay. A caller that carries on after an error gets the same threads,
+# How long idle threads stay after an error. A caller that carries on gets the same threads,
 # which matters to a sqlite connection; one that gives up is not left with them.
 _LINGER_SECONDS = 0.5
 # A part that keeps the loop waiting for this long, beyond several usual parts, is taken to be
 # blocked. It may be waiting for a worker that the pace holds back, so the pace gives way.
 _STALL_SECONDS, _STALL_PARTS = 0.2, 8
 
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
 
 class _Task(NamedTuple):
-    turn: int
+    turn: int  # counts all submitted parts
     job: Job
     part: int
 
@@ -50,10 +55,10 @@ class Pool:
         self._pace = len(workers)
         self._stalled: set[int] = set()
         self._last_part_cpu = 0.0
-        self._resting = False
+        self._winding_down = False
 
     @property
-    def inherited(self) -> bool:
+    def is_forked_copy(self) -> bool:
         """Whether this is a forked child's copy, which has none of the threads."""
         return self._pid != os.getpid()
 
@@ -65,7 +70,7 @@ class Pool:
             for number, part in enumerate(job.parts):
                 queue = self._shared if part.worker is None else self._own[part.worker]
                 queue.append(_Task(next(self._turns), job, number))
-            self._get_going()
+            self._start_and_wake()
 
     def wait(self, ready: Callable[[], object], seconds: float | None) -> bool:
         """Waits for `ready()`, which is tried whenever a job ends. False if the time ran out."""
@@ -75,7 +80,7 @@ class Pool:
                 return True
             self._awaited = ready
             try:
-                self._get_going()
+                self._start_and_wake()
                 in_time = self._wait_for(lambda: self.stopped or ready(), seconds)
             finally:
                 self._awaited = None
@@ -97,23 +102,23 @@ class Pool:
         return True
 
     def set_pace(self, pace: int) -> None:
-        """How many workers may run at once, or ON_DEMAND."""
+        """Sets how many workers may run at once, or ON_DEMAND."""
         if pace != self._pace:
             with self._lock:
                 self._pace = pace
                 self._wake()
 
-    def rest(self) -> None:
+    def end_threads_when_idle(self) -> None:
         """Lets the threads end once they are idle. More work starts them again."""
-        if not (self.stopped or self.inherited):
+        if not (self.stopped or self.is_forked_copy):
             with self._lock:
-                self._resting = True
+                self._winding_down = True
                 for wakeup in self._wakeups:
                     wakeup.notify()
 
     def stop(self) -> list[threading.Thread]:
         """Drops the waiting work and tells the threads to end. Returns them, without waiting."""
-        if self.stopped or self.inherited:
+        if self.stopped or self.is_forked_copy:
             return []
         with self._lock:
             self.stopped = True
@@ -121,9 +126,9 @@ class Pool:
             for number, worker in enumerate(self.workers):
                 worker.stopping = True
                 self._wakeups[number].notify()
-            resting = [w for number, w in enumerate(self.workers) if number not in self._threads]
+            idle = [w for number, w in enumerate(self.workers) if number not in self._threads]
             threads = list(self._threads.values())
-        for worker in resting:
+        for worker in idle:
             worker.release()
         return threads
 
@@ -135,7 +140,7 @@ class Pool:
         return [threads[number] for number in self._running.copy() if number in threads]
 
     def report(self, job: Job) -> str:
-        """What the workers that hold up `job` are doing, with their stacks."""
+        """Says what the workers that hold up `job` are doing, with their stacks."""
         running, threads, frames = self._running.copy(), self._threads.copy(), sys._current_frames()
         wanted = {part.worker for part in job.parts}
         culprits = [n for n in running if running[n] is job or n in wanted] or running
@@ -147,15 +152,15 @@ class Pool:
         return "".join(lines)
 
     def _require_usable(self) -> None:
-        if self.inherited:
+        if self.is_forked_copy:
             raise RuntimeError("an epoch cannot go on in a forked process; call iter(loader) there")
         if self.stopped:
             raise RuntimeError("the loader was closed during this epoch")
 
-    def _get_going(self) -> None:
-        self._resting = False
+    def _start_and_wake(self) -> None:
+        self._winding_down = False
         if len(self._threads) < len(self.workers) and not self.stopped:
-            shutdown.stop_at_exit(self)
+            _pools_to_stop_at_exit().add(self)
             for number in sorted(set(range(len(self.workers))) - set(self._threads)):
                 name = f"threadloader-{number}"
                 thread = threading.Thread(None, self._serve, name, [number], daemon=True)
@@ -169,7 +174,7 @@ class Pool:
                 self._wakeups[number].notify()
 
     def _candidates(self) -> Sequence[int]:
-        """The workers that the pace allows to start a part now."""
+        """Returns the workers that the pace allows to start a part now."""
         if self._pace >= len(self.workers) or self._stalled:
             return range(len(self.workers))
         limit = self._pace
@@ -220,8 +225,8 @@ class Pool:
             if queue and number in self._candidates():
                 self._running[number] = queue[0].job
                 return queue.popleft()
-            woken = self._wakeups[number].wait(_LINGER_SECONDS if self._resting else None)
-            if not woken and self._resting:
+            woken = self._wakeups[number].wait(_LINGER_SECONDS if self._winding_down else None)
+            if not woken and self._winding_down:
                 break
         return None
 
@@ -237,5 +242,17 @@ class InlinePool(Pool):
                 job.run_here(worker)
 
     @property
-    def inherited(self) -> bool:
+    def is_forked_copy(self) -> bool:
         return False
+
+
+@cache
+def _pools_to_stop_at_exit() -> weakref.WeakSet[Pool]:
+    atexit.register(_stop_all)
+    return _pools
+
+
+def _stop_all() -> None:
+    pools = [pool for pool in _pools if not pool.is_forked_copy]
+    threads = {thread for pool in pools for thread in pool.stop()}
+    shutdown.end_at_exit(threads, {thread for pool in pools for thread in pool.busy_threads()})

@@ -4,32 +4,16 @@ Workers are daemon threads, so that a stuck one cannot hang the exit. But a daem
 comes back from torch during finalisation aborts the process, so they are ended before that.
 """
 
-import atexit
 import ctypes
 import sys
 import threading
-import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from time import monotonic
-from typing import Protocol
 
 from .jobs import Interrupted
 
 _GRACE_SECONDS = 0.6
-
-
-class Stoppable(Protocol):
-    @property
-    def inherited(self) -> bool: ...
-
-    def stop(self) -> list[threading.Thread]: ...
-
-    def busy_threads(self) -> list[threading.Thread]: ...
-
-
-_pools: "weakref.WeakSet[Stoppable]" = weakref.WeakSet()
 
 
 def join(threads: Iterable[threading.Thread]) -> None:
@@ -40,20 +24,8 @@ def join(threads: Iterable[threading.Thread]) -> None:
             thread.join(max(deadline - monotonic(), 0))
 
 
-def stop_at_exit(pool: Stoppable) -> None:
-    _register()
-    _pools.add(pool)
-
-
-@cache
-def _register() -> None:
-    atexit.register(_stop_all)
-
-
-def _stop_all() -> None:
-    pools = [pool for pool in _pools if not pool.inherited]
-    threads = {thread for pool in pools for thread in pool.stop()}
-    busy = {thread for pool in pools for thread in pool.busy_threads()}
+def end_at_exit(threads: set[threading.Thread], busy: set[threading.Thread]) -> None:
+    """Interrupts the `busy` threads of stopped pools, and waits briefly for all."""
     for thread in busy:
         ident = ctypes.c_ulong(thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
@@ -65,7 +37,7 @@ def _stop_all() -> None:
 
 
 def _park_instead_of_aborting() -> None:
-    """For a thread still inside one long native call, where no exception reaches it.
+    """Protects the exit from a thread that is in a long native call, beyond any exception.
 
     Should it return during finalisation, Python before 3.14 unwinds it through torch's C++ frames,
     which calls std::terminate. With `pause` as that handler it sleeps until the process is gone.

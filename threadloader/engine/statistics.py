@@ -1,10 +1,11 @@
-"""Where the time goes, and what to do about it."""
+"""The figures and the verdict of `stats()`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .jobs import Job
 from .pacing import ON_DEMAND
 
 _KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
@@ -54,11 +55,9 @@ class Stats:
 
     def __str__(self) -> str:
         waited = self.waited_seconds / self.seconds if self.seconds else 0.0
+        delivered = f"{self.samples:,} samples, {self.batches:,} batches, {self.seconds:.2f} s"
         rows = [
-            (
-                "delivered",
-                f"{self.samples:,} samples, {self.batches:,} batches, {self.seconds:.2f} s",
-            ),
+            ("delivered", delivered),
             ("throughput", f"{self.samples_per_second:,.0f} samples/s"),
             ("loop waited", f"{self.waited_seconds:.2f} s ({waited:.0%})"),
             ("workers", f"{self.workers}, busy {self.worker_use:.0%}"),
@@ -71,7 +70,7 @@ class Stats:
 
 
 @dataclass
-class Tally:
+class Counters:
     """The running totals, kept by the training thread alone."""
 
     batches: int = 0
@@ -84,6 +83,15 @@ class Tally:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
 
+    def add_batch(self, job: Job, size: int, stages: Mapping[str, float], inline: bool) -> None:
+        self.batches += size > 0
+        self.batches_in_loop += inline
+        self.samples += size
+        self.worker_busy += job.busy_seconds
+        self.worker_cpu += job.cpu_seconds
+        for stage, seconds in stages.items():
+            self.stages[stage] += seconds
+
     def summarise(self, workers: int, pace: int, cpus: int) -> Stats:
         bound_by = self._bound_by(workers, pace, cpus) if self.batches else None
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
@@ -92,19 +100,10 @@ class Tally:
         elif pace < workers:
             how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
             verdict += f" Of the {workers} workers only {how}, since that measured fastest."
-        capacity = self.seconds * max(workers, 1)
-        return Stats(
-            self.batches,
-            self.samples,
-            self.seconds,
-            self.waited,
-            workers,
-            min(self.worker_busy / capacity, 1.0) if capacity else 0.0,
-            dict(self.stages),
-            tuple(self.skipped.values()),
-            bound_by,
-            verdict,
-        )
+        use = min(self.worker_busy / (self.seconds * max(workers, 1)), 1.0) if self.seconds else 0.0
+        totals = self.batches, self.samples, self.seconds, self.waited
+        stages, skipped = dict(self.stages), tuple(self.skipped.values())
+        return Stats(*totals, workers, use, stages, skipped, bound_by, verdict)
 
     def _bound_by(self, workers: int, pace: int, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:

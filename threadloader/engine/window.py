@@ -16,21 +16,10 @@ J = TypeVar("J", bound=Job)
 
 
 class Window(Generic[J]):
-    """Take one, submit one. With a size of 0 a job is made only when it is asked for."""
+    """The jobs that have been submitted and not yet delivered, and whose turn comes next."""
 
-    def __init__(
-        self,
-        pool: Pool,
-        make_job: Callable[[int], J | None],
-        size: int,
-        in_order: bool,
-        timeout: float,
-        first_worker: int = 0,
-    ) -> None:
-        """`make_job` is given the worker whose turn it is, and returns None at the end."""
+    def __init__(self, pool: Pool, in_order: bool, timeout: float, first_worker: int) -> None:
         self._pool = pool
-        self._make_job = make_job
-        self._size = size
         self._in_order = in_order
         self._timeout = timeout
         self._jobs: deque[tuple[J, int]] = deque()
@@ -42,9 +31,23 @@ class Window(Generic[J]):
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def fill(self) -> None:
-        while len(self._jobs) < self._size and self._submit():
-            pass
+    def next_worker(self) -> int | None:
+        """Returns the worker that the next job is for, or None if all have been retired."""
+        if not self._turns:
+            return None
+        if not self._in_order:  # pass over workers that have more than their share
+            least = min(self._load[worker] for worker in self._turns)
+            while self._load[self._turns[0]] > least:
+                self._turns.rotate(-1)
+        return self._turns[0]
+
+    def submit(self, job: J) -> None:
+        """Gives the pool the job that was made for `next_worker()`."""
+        worker = self._turns[0]
+        self._turns.rotate(-1)
+        self._pool.submit(job)
+        self._jobs.append((job, worker))
+        self._load[worker] += 1
 
     def retire(self, worker: int) -> None:
         """Gives no more jobs to a worker whose stream has ended."""
@@ -52,7 +55,7 @@ class Window(Generic[J]):
             self._turns.remove(worker)
 
     def ready(self) -> J | None:
-        """The job to deliver next, if it has finished."""
+        """Returns the job to deliver next, if it has finished."""
         for job, _ in self._jobs:
             if not job.unfinished:
                 return job
@@ -61,10 +64,10 @@ class Window(Generic[J]):
         return None
 
     def next(self) -> J | None:
-        """Waits for the job to deliver next, and leaves it in the window. None at the end."""
-        if not self._jobs and not self._submit():
+        """Waits for the job to deliver next, and leaves it in the window. None if it is empty."""
+        if not self._jobs:
             return None
-        self.wait(self.ready, self._jobs[0][0])
+        self._wait(self.ready, self._jobs[0][0])
         return self.ready()
 
     def remove(self, job: J) -> None:
@@ -79,34 +82,15 @@ class Window(Generic[J]):
             self._jobs.popleft()
 
     def finish(self, job: Job) -> None:
-        self.wait(lambda: not job.unfinished, job)
+        self._wait(lambda: not job.unfinished, job)
 
-    def wait(self, ready: Callable[[], object], culprit: Job) -> None:
+    def _wait(self, ready: Callable[[], object], culprit: Job) -> None:
         if self._timeout:
             if not self._pool.wait(ready, self._timeout):
                 report = self._pool.report(culprit)
                 raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds. {report}")
         elif not self._pool.wait(ready, None if self._logged_long_wait else LONG_WAIT_SECONDS):
             self._logged_long_wait = True
-            report = self._pool.report(culprit)
-            _log.warning(
-                "Still waiting for a batch after %g seconds. %s", LONG_WAIT_SECONDS, report
-            )
+            message = "Still waiting for a batch after %g seconds. %s"
+            _log.warning(message, LONG_WAIT_SECONDS, self._pool.report(culprit))
             self._pool.wait(ready, None)
-
-    def _submit(self) -> bool:
-        if not self._turns:
-            return False
-        if not self._in_order:  # pass over workers that have more than their share
-            least = min(self._load[worker] for worker in self._turns)
-            while self._load[self._turns[0]] > least:
-                self._turns.rotate(-1)
-        worker = self._turns[0]
-        job = self._make_job(worker)
-        if job is None:
-            return False
-        self._turns.rotate(-1)
-        self._pool.submit(job)
-        self._jobs.append((job, worker))
-        self._load[worker] += 1
-        return True

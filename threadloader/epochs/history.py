@@ -1,25 +1,31 @@
 """What a loader carries from one epoch to the next."""
 
 import copy
+import sys
 import weakref
 from typing import Any
 
 from ..batches.delivery import Delivery, check_device
 from ..engine.pacing import Pacer
-from ..engine.statistics import Tally
+from ..engine.statistics import Counters
+from ..routes.base import Route
+from ..settings import Settings
 from .order import Order
 from .position import Position
 
 
 class History:
+    """A loader's epoch count, position and statistics, with the buffers and pacer it reuses."""
+
     def __init__(self, epochs_begun: int = 0, saved: Position | None = None) -> None:
         self.epochs_begun = epochs_begun
-        self.tally = Tally()
+        self.saved = saved  # where the next iter() resumes
+        self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.saved = saved  # where the next iter() goes on
         self._order: Order | None = None  # of the latest iter()
-        self._delivery: tuple[Any, Delivery] | None = None
-        self._pacer: tuple[Any, Pacer] | None = None
+        self._delivery: Delivery | None = None
+        self._delivery_arguments: object = None
+        self._pacer: Pacer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a loader has no threads or buffers, and starts where the original would."""
@@ -27,7 +33,7 @@ class History:
 
     @property
     def position(self) -> Position | None:
-        return self.saved or (self._order.saved() if self._order else None)
+        return self.saved or (self._order.checkpoint() if self._order else None)
 
     def restore(self, epochs_begun: int, position: Position | None) -> None:
         self.epochs_begun, self.saved, self._order = epochs_begun, position, None
@@ -35,31 +41,29 @@ class History:
     def begin(self, order: Order) -> None:
         self.epochs_begun, self.saved, self._order = order.position.epoch + 1, None, order
 
-    def delivery_for(self, loader: Any, pin: bool) -> Delivery:
-        wanted = loader.device, pin, loader.memory_format
-        if self._delivery is None or self._delivery[0] != wanted:
-            self._delivery = (
-                wanted,
-                Delivery(check_device(loader.device), pin, loader.memory_format),
-            )
-        return self._delivery[1]
+    def delivery_for(self, settings: Settings, pin: bool) -> Delivery:
+        arguments = settings.device, pin, settings.memory_format
+        if self._delivery is None or self._delivery_arguments != arguments:
+            self._delivery = Delivery(check_device(settings.device), pin, settings.memory_format)
+            self._delivery_arguments = arguments
+        return self._delivery
 
-    def pacer_for(self, workers: int, window: int) -> Pacer | None:
-        """None without a window. What the last epoch found out still holds."""
-        if not window:
-            self._pacer = None
-            return None
-        if self._pacer is None or self._pacer[0] != (workers, window):
-            self._pacer = (workers, window), Pacer(workers, window)
-        self._pacer[1].unsettle()
-        return self._pacer[1]
+    def pacer_for(self, route: Route, workers: int) -> Pacer | None:
+        """Reuses the last epoch's pacer if it fits. None if workers cannot contend for the GIL."""
+        paced = route.may_hold_gil and getattr(sys, "_is_gil_enabled", lambda: True)()
+        window = workers * route.settings.prefetch_per_worker if paced else 0
+        if self._pacer is None or (self._pacer.workers, self._pacer.window) != (workers, window):
+            self._pacer = Pacer(workers, window) if window else None
+        if self._pacer:
+            self._pacer.ignore_next_window()
+        return self._pacer
 
     def chosen_pace(self, workers: int) -> int:
-        pacer = self._pacer[1] if self._pacer else None
+        pacer = self._pacer
         return pacer.chosen if pacer and pacer.chosen < pacer.workers else workers
 
     def close(self) -> None:
         for iterator in list(self.iterators):
             iterator.close()
         if self._delivery:
-            self._delivery[1].close()
+            self._delivery.close()

@@ -1,159 +1,150 @@
-"""The iterator. It starts an epoch with exactly the draws that torch's own would make."""
+"""The iterator. It starts an epoch with exactly the random draws that torch's own would make."""
 
-import sys
 import traceback
 import weakref
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.autograd import profiler
-from torch.utils.data import IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from ..isolation.generators import keeping_global_states
-from ..isolation.random_patches import patch_random_functions
-from ..isolation.streams import Streams, derive_seed
-from ..routes.base import Epoch
-from ..routes.choice import choose
+from ..isolation.streams import derive_seed
+from ..routes.base import Route
+from ..routes.catalog import Catalog
+from ..routes.choice import choose_route
+from ..routes.records import Epoch
 from ..routes.stream import state_between_epochs
-from .crew import Crew
-from .feed import END, Feed
-from .meter import Meter
+from ..settings import Settings
+from .control import EpochControl, SeedRanks
 from .order import Order, draw_base_seed
-from .position import Position
-from .ranks import rank_and_world_size
-from .skipping import Skipper
-
-if TYPE_CHECKING:
-    from .history import History
+from .position import Position, rank_and_world_size
+from .prefetcher import END, Prefetcher
+from .timer import LoopTimer
+from .workers import WorkerGroup
 
 
 class ThreadIterator(_BaseDataLoaderIter):
-    """No worker holds a reference to it, so dropping it ends the threads."""
+    """What iter(loader) returns. No worker refers to it, so dropping it ends the threads."""
 
-    def __init__(self, loader: Any, history: "History") -> None:
+    def __init__(self, loader: DataLoader[Any], control: EpochControl | None = None) -> None:
+        loader.check_worker_number_rationality()
         if loader.num_workers == 0 and loader.timeout:
             raise AssertionError("timeout needs num_workers > 0")
         if loader.num_workers > 0 and not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
-        self._history = history
-        self._crew: Crew | None = None
-        self._feed: Feed | None = None
-        self._closed = False
+        self._control = control or EpochControl()
+        self._history = self._control.history
+        self._group: WorkerGroup | None = None
+        self._prefetcher: Prefetcher | None = None
         self._reset(loader, first_iter=True)
 
-    @property
-    def is_reusable(self) -> bool:
-        return self._crew is not None and not (self._crew.pool.stopped or self._crew.pool.inherited)
-
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._meter = Meter(self._history.tally)
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        """Starts an epoch. torch calls this again for each later epoch of persistent workers."""
+        if self._group is None or self._group.pool.stopped or self._group.pool.is_forked_copy:
+            self._group, self._prefetcher, self._closed, first_iter = None, None, False, True
+        self._timer, resumes = LoopTimer(self._history.counters), self._history.saved is not None
         try:
-            if self._feed is not None:
-                self._feed.drain()
-            saved = self._history.saved
-            # A resumed run has restored the program's streams to the middle of the epoch.
-            with keeping_global_states() if saved else nullcontext():
-                self._begin(loader, first_iter, saved)
-            assert self._feed is not None
-            self.resumed_at_end = saved is not None and self._feed.is_empty()
+            if self._prefetcher is not None:
+                self._prefetcher.drain()
+            # A resumed run has restored the program's generators to the middle of the epoch.
+            with keeping_global_states() if resumes else nullcontext():
+                self._prefetcher = self._start_epoch(loader, first_iter)
+            self.resumed_at_end = resumes and self._prefetcher.is_empty()
         except BaseException:
             self.close()
             raise
         finally:
-            self._meter.leave()
+            self._timer.end_wait()
 
-    def _begin(self, loader: Any, first: bool, saved: Position | None) -> None:
-        choice, history = choose(loader), self._history
-        rank, world_size = rank_and_world_size()
-        position = self._position_for(rank, saved, first)
-        order = self._order = self._draw_order(loader, position, first, saved)
-        _, draw_rank = loader._seed_ranks or (rank, rank)
-        epoch = Epoch(
-            key=derive_seed(
-                position.base_seed, 0 if loader.seed is not None else position.reuses, draw_rank
-            ),
-            seeded=loader.seed is not None,
-            skips=loader.on_error == "skip",
-            batched=self._auto_collation,
-            drop_last=self._drop_last,
-            threaded=loader.num_workers > 0,
-            delivery=history.delivery_for(loader, self._pin_memory),
-            pipe_seed=position.pipe_seed,
-            rank=self._rank,
-            world_size=self._world_size,
-            streams=list(position.streams) if saved else None,
-        )
-        route = choice.make(epoch)
-        if self._crew is None or saved or not self._crew.suits(choice, route.runs_user_code):
-            self._stop_workers()
-            self._crew = Crew(loader, choice, route.runs_user_code, position.base_seed)
-            self._finalizer = weakref.finalize(self, self._crew.pool.close)
-            self._finalizer.atexit = False  # engine/shutdown.py is more thorough
-        if isinstance(loader.dataset, IterableDataset) and not saved:
-            used = position.reuses or not epoch.threaded  # or each has a fresh copy
-            position.streams = [state_between_epochs(w) if used else {} for w in self._crew.workers]
-        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        paced, workers = epoch.threaded and route.may_hold_gil and has_gil, len(self._crew.workers)
-        self._pacer = history.pacer_for(workers, workers * loader.prefetch_factor if paced else 0)
-        self._crew.pool.set_pace(self._pacer.pace if self._pacer else workers)
-        resumed = bool(saved and (saved.delivered or saved.also_delivered))
-        skipper = Skipper(history.tally.skipped, world_size > 1, resumed)
-        self._feed = Feed(loader, epoch, route, order, self._crew, self._meter, skipper)
-        self._feed.start()
-        history.begin(order)
+    def _start_epoch(self, loader: DataLoader[Any], first: bool) -> Prefetcher:
+        """Sets up the order, the route and the workers, and submits the first jobs."""
+        settings, (rank, _) = Settings.of(loader), rank_and_world_size()
+        choice = choose_route(settings)
+        ranks = self._control.seed_ranks or SeedRanks(rank, rank)
+        order = Order(settings, self._first_position(rank, first), ranks.order)
+        self._start_sampler(loader, settings, order, first)
+        epoch = self._seed_epoch(settings, order.position, ranks.samples)
+        route = choice.route(epoch, choice.catalog)
+        group = self._workers_for(route, choice.native_catalog, order.position)
+        self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
+        group.pool.set_pace(self._pacer.pace if self._pacer else len(group.workers))
+        prefetcher = Prefetcher(route, order, group, self._history.counters)
+        prefetcher.start()
+        self._history.begin(order)
+        return prefetcher
 
-    def _position_for(self, rank: int, saved: Position | None, first: bool) -> Position:
-        if saved is None:
-            reuses = 0 if first else self._order.position.reuses + 1
-            return Position(self._history.epochs_begun, rank, reuses=reuses)
-        streams = saved.streams
-        if rank != saved.rank:  # as under Lightning, which saves the first rank's state alone
-            streams = [{"batches": each.get("batches", 0)} for each in streams]
-        return replace(
-            saved, rank=rank, also_delivered=list(saved.also_delivered), streams=list(streams)
-        )
+    def _first_position(self, rank: int, first: bool) -> Position:
+        if saved := self._history.saved:
+            return saved.resumed_on(rank)
+        reuses = 0 if first else self._order.position.reuses + 1
+        return Position(self._history.epochs_begun, rank, reuses=reuses)
 
-    def _draw_order(
-        self, loader: Any, position: Position, first: bool, saved: Position | None
-    ) -> Order:
-        seeded, streams = loader.seed is not None, None
-        order_rank, draw_rank = loader._seed_ranks or (position.rank, position.rank)
-        if seeded:
-            patch_random_functions()
-            streams = Streams(derive_seed(loader.seed, position.epoch, order_rank, "order"))
-        order = Order(loader._index_sampler, loader.generator, position, streams)
-        # With workers, torch calls iter(sampler) twice in an iterator's first epoch.
-        twice = first and loader.num_workers > 0 and not seeded
+    def _start_sampler(
+        self, loader: DataLoader[Any], settings: Settings, order: Order, first: bool
+    ) -> None:
+        """Starts the sampler, at its beginning or at the saved position."""
         with order.drawing():
-            if twice:
-                super().__init__(loader)
-            pipe_seed = self._shared_seed if twice else None
-            if not saved:
-                order.note_start()
-            if first and not twice:
-                super().__init__(loader)
-            else:
-                super()._reset(loader, first)
-                if seeded:
-                    draw_base_seed(loader.generator)
-            if saved:
+            if saved := self._history.saved:
+                self._run_torchs_start(loader, settings, first, lambda: None)
                 order.resume(saved)
                 self._base_seed = saved.base_seed
             else:
-                inline_stream = not loader.num_workers and isinstance(
-                    loader.dataset, IterableDataset
-                )
-                order.start(self._sampler_iter, keeps_all_random=inline_stream)
-                order.pass_over(loader._batches_to_skip)
-                position.base_seed_drawn_late = seeded or not loader.num_workers
-                position.pipe_seed = pipe_seed if twice else self._shared_seed
+                pipe_seed = self._run_torchs_start(loader, settings, first, order.record_start)
+                order.position.pipe_seed = pipe_seed
+                order.start(self._sampler_iter, self._control.batches_to_skip)
+
+    def _run_torchs_start(
+        self, loader: DataLoader[Any], settings: Settings, first: bool, record: Callable[[], None]
+    ) -> int | None:
+        """Runs torch's own code for the start of an epoch, and returns its seed for DataPipes.
+
+        `record` is called just before the iter(sampler) whose indices the epoch uses.
+        """
+        if first and settings.threaded and not settings.seeded:
+            super().__init__(loader)  # with workers, torch calls iter(sampler) twice at first
+            pipe_seed = self._shared_seed
+            record()
+            super()._reset(loader, first)
+            return pipe_seed
+        record()
+        if first:
+            super().__init__(loader)
+        else:
+            super()._reset(loader, first)
+            if settings.seeded:  # the order must not depend on persistent_workers
+                draw_base_seed(settings.generator)
+        return self._shared_seed
+
+    def _seed_epoch(self, settings: Settings, position: Position, rank: int) -> Epoch:
+        """Decides the seeds of the workers and the samples, and returns what the route needs."""
         position.base_seed = int(self._base_seed)
-        if seeded:
-            position.base_seed = derive_seed(loader.seed, position.epoch, draw_rank)
-        return order
+        if settings.seed is not None:
+            position.base_seed = derive_seed(settings.seed, position.epoch, rank)
+        key = derive_seed(position.base_seed, 0 if settings.seeded else position.reuses, rank)
+        delivery = self._history.delivery_for(settings, self._pin_memory)
+        streams = list(position.streams) if self._history.saved else []
+        return Epoch(
+            settings, key, delivery, position.pipe_seed, self._rank, self._world_size, streams
+        )
+
+    def _workers_for(
+        self, route: Route, catalog: Catalog | None, position: Position
+    ) -> WorkerGroup:
+        """Reuses persistent workers if they fit, and otherwise makes new ones."""
+        settings, isolates, resumes = route.settings, route.runs_user_code, self._history.saved
+        if self._group is None or resumes or not self._group.can_reuse(catalog, isolates):
+            self._stop_workers()
+            self._group = WorkerGroup(settings, catalog, isolates, position.base_seed)
+            self._finalizer = weakref.finalize(self, self._group.pool.close)
+            self._finalizer.atexit = False  # engine/shutdown.py is more thorough
+        if settings.iterable and not resumes:
+            used = position.reuses or not settings.threaded  # otherwise each has a fresh copy
+            workers = self._group.workers
+            position.streams = [state_between_epochs(each) if used else {} for each in workers]
+        return self._group
 
     def __next__(self) -> Any:
         try:
@@ -168,45 +159,65 @@ class ThreadIterator(_BaseDataLoaderIter):
             # A `for` loop that the error ends must drop the iterator, and so end its threads,
             # even while someone keeps the traceback.
             del self
-            _forget_iterator(error)
+            _clear_iterator_frames(error)
             raise
 
     def _next_data(self) -> Any:
         if self._closed:
             raise RuntimeError("the loader was closed during this epoch")
-        if self._feed is None or self._crew is None:
+        if self._prefetcher is None or self._group is None:
             raise StopIteration
-        self._meter.enter()
+        self._timer.start_wait()
         try:
-            batch = self._feed.next()
+            batch = self._prefetcher.next()
         except BaseException:
             if not self._persistent_workers:
-                self._crew.pool.rest()
+                self._group.pool.end_threads_when_idle()
             raise
         finally:
-            self._meter.leave()
+            self._timer.end_wait()
         if batch is END:
-            self._feed = None
+            self._prefetcher = None
             if not self._persistent_workers:
                 self._stop_workers()
             raise StopIteration
         if self._pacer and not self._order.exhausted:
-            self._crew.pool.set_pace(self._meter.consult(self._pacer))
+            self._group.pool.set_pace(self._timer.report_to(self._pacer))
         return batch
 
     def close(self) -> None:
-        self._closed |= self._feed is not None
-        self._feed = None
+        self._closed |= self._prefetcher is not None
+        self._prefetcher = None
         self._stop_workers()
 
     _shutdown_workers = close  # torch's name, which people call to end persistent workers
 
     def _stop_workers(self) -> None:
-        if self._crew is not None:
+        if self._group is not None:
             self._finalizer()
 
 
-def _forget_iterator(error: BaseException) -> None:
+class DeferredEpoch(Iterator[Any]):
+    """An epoch that starts at its first next(). A framework that resumes calls iter() before it
+    has set the sampler's epoch, and may drop the iterator unused."""
+
+    def __init__(self, begin: Callable[[], Iterator[Any]], sampler: Any) -> None:
+        self._begin, self._sampler = begin, sampler
+        self._batches: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._begin()
+        try:
+            return next(self._batches)
+        finally:
+            del self  # or a kept traceback would keep the threads
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
+def _clear_iterator_frames(error: BaseException) -> None:
     holders = _BaseDataLoaderIter.__next__.__code__, ThreadIterator._next_data.__code__
     for frame, _ in islice(traceback.walk_tb(error.__traceback__), 3):
         if frame.f_code in holders:

@@ -1,16 +1,26 @@
 """How far the training loop has come in an epoch. Prefetched batches do not count."""
 
+import os
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
+from torch import distributed
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """Reads them from the process group, or before there is one from the launcher's variables."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(rank) if rank.isdecimal() else 0, max(int(size), 1) if size.isdecimal() else 1
 
 
 def checksum(indices: Any) -> int:
-    """Of a batch's indices; the same in any process, whatever type the integers have."""
+    """A CRC of a batch's indices, the same in any process and for any type of integer."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -24,7 +34,7 @@ def checksum(indices: Any) -> int:
 
 @dataclass
 class Position:
-    """Its fields are the saved format, version 1. docs/checkpoints.md describes them."""
+    """A place in an epoch. The fields are the saved format, described in docs/checkpoints.md."""
 
     epoch: int
     rank: int
@@ -48,3 +58,16 @@ class Position:
 
     streams: list[dict[str, Any]] = field(default_factory=list)  # one per worker, for iterables
     next_worker: int = 0
+
+    def resumed_on(self, rank: int) -> "Position":
+        """Returns a copy to go on from. Lightning gives every rank the first one's state."""
+        twin = replace(self, also_delivered=[*self.also_delivered], streams=[*self.streams])
+        if rank != self.rank:
+            twin.rank, twin.first_checksum, twin.last_checksum = rank, None, None
+            twin.streams = [{"batches": each.get("batches", 0)} for each in self.streams]
+        return twin
+
+    def advance_stream(self, worker: int, state: dict[str, Any]) -> None:
+        """Records a worker's stream after a batch, and keeps what a replay starts from."""
+        first = {name: v for name, v in self.streams[worker].items() if name.startswith("first_")}
+        self.streams[worker], self.next_worker = first | state, (worker + 1) % len(self.streams)

@@ -1,30 +1,31 @@
-"""`on_error="skip"`: records the samples that were left out, and knows when enough is enough."""
+"""`on_error="skip"`: logs the samples that were left out, and raises if too many are."""
 
 import logging
 
 from ..engine.statistics import Skipped
-from ..routes.base import Failure, Loaded, name_sample
+from ..routes.records import Failure, Loaded, name_sample
+from .position import rank_and_world_size
 
 MOST_IN_A_ROW = 100
 
 _log = logging.getLogger("threadloader")
 
 
-class Skipper:
-    """One per epoch. `record` is the loader's, so that a sample is logged once in a whole run."""
+class SkipTracker:
+    """Follows one epoch. `skipped` is the loader's, so that a sample is logged once in a run."""
 
-    def __init__(self, record: dict[str, Skipped], distributed: bool, resumed: bool) -> None:
-        self._record = record
-        self._distributed = distributed
+    def __init__(self, skipped: dict[str, Skipped], resumed: bool) -> None:
+        self._skipped = skipped
+        self._distributed = rank_and_world_size()[1] > 1
         self._in_a_row = 0
         self._any_loaded = resumed
         self._last: Failure | None = None
 
-    def review(self, loaded: Loaded) -> None:
+    def record(self, loaded: Loaded) -> None:
         self._any_loaded |= loaded.size > 0
         expected = 0
         for failure in loaded.failures:
-            self._note(failure)
+            self._log_once(failure)
             self._in_a_row = self._in_a_row + 1 if failure.offset == expected else 1
             expected = failure.offset + 1
             if self._in_a_row >= MOST_IN_A_ROW:
@@ -41,11 +42,11 @@ class Skipper:
             self._any_loaded = True  # once is enough
             self._give_up("every sample of the epoch failed to load")
 
-    def _note(self, failure: Failure) -> None:
+    def _log_once(self, failure: Failure) -> None:
         self._last, name = failure, name_sample(failure.sample, failure.path)
-        if name not in self._record:
+        if name not in self._skipped:
             reason = f"{type(failure.error).__name__}: {failure.error}"
-            self._record[name] = Skipped(failure.sample, failure.path, reason)
+            self._skipped[name] = Skipped(failure.sample, failure.path, reason)
             _log.warning("Skipped %s: %s", name, reason)
 
     def _give_up(self, why: str) -> None:

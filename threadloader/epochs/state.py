@@ -4,41 +4,41 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from .position import Position
-from .ranks import rank_and_world_size
+from ..settings import Settings
+from .history import History
+from .position import Position, rank_and_world_size
 
 VERSION = 1
 
 
-def describe(loader: Any) -> dict[str, Any]:
-    """What has to be the same for a position to mean the same."""
-    dataset = loader.dataset
-    iterable = isinstance(dataset, IterableDataset)
+def _must_match(settings: Settings) -> dict[str, Any]:
+    """The settings without which a saved position would mean something else."""
+    dataset, iterable = settings.dataset, settings.iterable
     return {
         "iterable": iterable,
         "dataset_length": len(dataset) if not iterable and hasattr(dataset, "__len__") else None,
-        "batch_size": loader.batch_size,
-        "drop_last": bool(loader.drop_last),
-        "sampler": None if iterable else type(loader.sampler).__name__,
-        "seed": loader.seed,
+        "batch_size": settings.batch_size,
+        "drop_last": bool(settings.drop_last),
+        "sampler": None if iterable else type(settings.sampler).__name__,
+        "seed": settings.seed,
         "world_size": rank_and_world_size()[1],
         # Each worker of an iterable dataset reads a shard of its own.
-        "num_workers": max(loader.num_workers, 1) if iterable else None,
+        "num_workers": max(settings.num_workers, 1) if iterable else None,
     }
 
 
-def save(loader: Any, epochs_begun: int, position: Position | None) -> dict[str, Any]:
+def save(settings: Settings, history: History) -> dict[str, Any]:
+    position = history.position
     return {
         "version": VERSION,
-        "loader": describe(loader),
-        "epochs_begun": epochs_begun,
+        "loader": _must_match(settings),
+        "epochs_begun": history.epochs_begun,
         "position": None if position is None else copy.deepcopy(vars(position)),
     }
 
 
-def load(loader: Any, state: Any) -> tuple[int, Position | None]:
+def load(settings: Settings, state: object) -> tuple[int, Position | None]:
+    """Checks a state, and returns its number of epochs begun and its position."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(
             "this is not the state_dict() of a threadloader.DataLoader: it has no version"
@@ -51,7 +51,7 @@ def load(loader: Any, state: Any) -> tuple[int, Position | None]:
     try:
         misfits = [
             f"{name} was {state['loader'][name]!r} and is {now!r}"
-            for name, now in describe(loader).items()
+            for name, now in _must_match(settings).items()
             if state["loader"][name] != now
         ]
         position = state["position"] and Position(**copy.deepcopy(state["position"]))

@@ -1,1 +1,1 @@
-"""Puts loaders that other code builds, or rebuilds, on threads."""
+"""Puts loaders that other code builds on threads."""

@@ -6,10 +6,9 @@ from typing import Any, TypeVar, overload
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..epochs.history import History
+from ..frameworks.accelerate_patches import patch_accelerate
 from ..isolation.kinds import instance_dict, is_instance, package_of, slots_of
-from ..loader import DataLoader, stay_on_threads_in_accelerate
-from .guest import OPTIONS, iterator_on_threads
+from ..loader import DataLoader
 
 T = TypeVar("T")
 
@@ -22,7 +21,7 @@ def convert(loader: data.DataLoader[T]) -> DataLoader[T]: ...
 @overload
 def convert(loader: T) -> T: ...
 def convert(loader: Any) -> Any:
-    """A loader on threads, with the dataset, sampler and settings of `loader`, which is unchanged.
+    """Returns a copy of `loader` that runs on threads, with the same dataset and settings.
 
     A subclass keeps its own methods. A wrapper, such as timm's PrefetchLoader or webdataset's
     WebLoader, comes back as a copy around converted loaders.
@@ -33,12 +32,12 @@ def convert(loader: Any) -> Any:
             "loader must be a torch DataLoader or an object that holds one, "
             f"got {type(loader).__qualname__}"
         )
-    stay_on_threads_in_accelerate()
+    patch_accelerate()
     return converted
 
 
 def _convert_within(value: Any, depth: int, done: dict[int, Any]) -> Any:
-    """None if there is no loader in `value`."""
+    """Returns `value` with its loaders converted, or None if it holds none."""
     if id(value) not in done:
         done[id(value)] = None  # what a cycle finds
         # By type(), since Accelerate's wrappers claim the class of the loader inside them.
@@ -74,30 +73,22 @@ def _convert_wrapper(wrapper: Any, depth: int, done: dict[int, Any]) -> Any:
     return twin
 
 
-def _convert_loader(loader: Any) -> Any:
-    if isinstance(loader, DataLoader | _Guest):
+def _convert_loader(loader: data.DataLoader[Any]) -> DataLoader[Any]:
+    if isinstance(loader, DataLoader):
         return loader
     kind: Any = type(loader)
     if (package_of(kind), kind.__name__) == ("torchdata", "StatefulDataLoader"):
-        return _from_torchdata(loader)
+        # Ours has the two methods that it adds, but not its format.
+        if getattr(loader, "next_iter_state", None):
+            raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
+        return DataLoader._copy_of(loader, {})
     _require_torchs_iterator(kind)
-    if kind is data.DataLoader:
-        home: Any = DataLoader
-    else:
-        has_our_names = any(hasattr(loader, name) for name in (*OPTIONS, "_history"))
-        home = _threaded_subclass(kind, _Guest if has_our_names else DataLoader)
-    twin = rebuilt_as(home, loader)
+    ours: type[DataLoader[Any]] = DataLoader if kind is data.DataLoader else _threaded(kind)
+    twin = ours._copy_of(loader, {})
     for name, value in list(vars(twin).items()):
         if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
             vars(twin)[name] = data.DataLoader.__iter__(twin)
     return twin
-
-
-def _from_torchdata(loader: Any) -> Any:
-    """Ours has the two methods that it adds, but not its format."""
-    if getattr(loader, "next_iter_state", None):
-        raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
-    return rebuilt_as(DataLoader, loader)
 
 
 def _require_torchs_iterator(kind: type) -> None:
@@ -110,40 +101,17 @@ def _require_torchs_iterator(kind: type) -> None:
             )
 
 
-def rebuilt_as(kind: Any, loader: Any) -> Any:
-    """No constructor runs: a subclass's takes other arguments, and may have changed the sampler."""
-    twin = object.__new__(kind)
-    vars(twin).update(_our_attributes(kind) | vars(loader), _iterator=None)
-    return twin
-
-
-def _our_attributes(kind: type) -> dict[str, Any]:
-    return {**OPTIONS, "_history": History()} if issubclass(kind, DataLoader) else {}
-
-
-class _Guest(data.DataLoader[Any]):
-    """For a subclass that already uses the name of one of our options."""
-
-    _get_iterator = iterator_on_threads
-
-
 @cache
-def _threaded_subclass(kind: Any, base: Any) -> Any:
-    """`base` comes between the subclass and torch's class, where its super() calls arrive."""
+def _threaded(kind: Any) -> Any:
+    """Puts our class between a subclass and torch's, where its super() calls arrive."""
 
-    class Threaded(kind, base):
-        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-            # Lightning calls the constructor again, which may call torch's directly.
-            loader: Any = object.__new__(cls)
-            vars(loader).update(_our_attributes(cls))
-            return loader
-
+    class Threaded(kind, DataLoader[Any]):
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return _blank, (kind, base), self.__getstate__()
+            return _new_threaded, (kind,), self.__getstate__()
 
     Threaded.__name__, Threaded.__qualname__ = kind.__name__, kind.__qualname__
     return Threaded
 
 
-def _blank(kind: type, base: type) -> Any:
-    return object.__new__(_threaded_subclass(kind, base))
+def _new_threaded(kind: type) -> Any:
+    return object.__new__(_threaded(kind))

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, ExitStack
 
 from torch.utils import data
 
-from .guest import iterator_on_threads
+from ..epochs.iterator import ThreadIterator
 
 
 def install() -> AbstractContextManager[object]:
@@ -15,5 +15,5 @@ def install() -> AbstractContextManager[object]:
     """
     undo = ExitStack()
     undo.callback(setattr, data.DataLoader, "_get_iterator", data.DataLoader._get_iterator)
-    data.DataLoader._get_iterator = iterator_on_threads  # type: ignore[method-assign, assignment]
+    data.DataLoader._get_iterator = lambda self: ThreadIterator(self)  # type: ignore[method-assign]
     return undo

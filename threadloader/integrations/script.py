@@ -17,15 +17,15 @@ def run_script(path: str, arguments: Sequence[str]) -> None:
     if (home := str(Path(__file__).parents[2])) not in sys.path:
         sys.path.append(home)  # for spawned processes, if this runs from a checkout
     # multiprocessing pickles these settings into every process that it spawns.
-    multiprocessing.current_process()._config["threadloader"] = _InstallsOnArrival()  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["threadloader"] = _InstallWhenUnpickled()  # type: ignore[attr-defined]
     runpy.run_path(path, run_name="__main__")
 
 
-class _InstallsOnArrival:
-    """Scripts often start their ranks with torch.multiprocessing.spawn."""
+class _InstallWhenUnpickled:
+    """Calls install() here and in each spawned process, which is how scripts start ranks."""
 
     def __init__(self) -> None:
         install()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _InstallsOnArrival, ()
+        return _InstallWhenUnpickled, ()

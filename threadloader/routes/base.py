@@ -1,80 +1,52 @@
-"""What the routes have in common. A route is made afresh for every epoch."""
+"""The interface of a route."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ..batches.delivery import Delivery
+from ..batches.staging import Staging
 from ..engine.jobs import Part
-
-if TYPE_CHECKING:
-    from .worker import Worker
-
-
-@dataclass(frozen=True)
-class Epoch:
-    key: int  # with a sample's position, it decides every draw that is not the user's own
-    seeded: bool  # it decides the user's draws too
-    skips: bool
-    batched: bool
-    drop_last: bool
-    threaded: bool
-    delivery: Delivery
-    pipe_seed: int | None = None  # what a DataPipe shuffles with, alike on all workers and ranks
-    rank: int = 0
-    world_size: int = 1
-    streams: list[dict[str, Any]] | None = None  # where each worker's stream resumes
-
-
-class Request(NamedTuple):
-    number: int  # of the batch in its epoch
-    indices: Any  # a list, or one index without batching
-    worker: int
-
-
-class Failure(NamedTuple):
-    offset: int  # in the batch
-    sample: Any
-    path: str | None
-    error: Exception
-
-
-@dataclass
-class Loaded:
-    batch: Any = None
-    size: int = 0  # samples in the batch; with none there is no batch
-    failures: list[Failure] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
-    stream_ended: bool = False  # this worker's stream has nothing after this
-    stream_state: dict[str, Any] | None = None
-
-    @property
-    def has_batch(self) -> bool:
-        """A sampler may ask for an empty one."""
-        return bool(self.size or not (self.failures or self.stream_ended))
+from .catalog import Catalog
+from .records import Epoch, Failure, Loaded, Request
+from .worker import Worker
 
 
 class Work(NamedTuple):
+    """How to make one batch: workers run `parts`, and the training thread joins their results."""
+
     parts: list[Part]
-    # Runs on the training thread, with the results of the parts.
     finish: Callable[[list[Any]], Loaded] = lambda results: results[0]
-    # Then the training thread runs the parts: handing them to a worker would cost it more.
-    is_tiny: bool = False
+    runs_inline: bool = False  # so small that the training thread runs the parts itself
 
 
 class Route:
-    # If not, the workers need no isolation, and nothing is patched.
-    runs_user_code = True
-    # If not, fewer workers could only be slower.
-    may_hold_gil = True
+    """One way to make batches. A new instance serves each epoch."""
 
-    def begin(self, worker: "Worker") -> None:
-        """Runs on each worker before its first batch of the epoch."""
+    runs_user_code = True  # False: the workers get no copy of the dataset, and nothing is patched
+    may_hold_gil = True  # False disables pacing: this route releases the GIL
+
+    def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
+        self.epoch, self.settings, self.catalog = epoch, epoch.settings, catalog
+
+    def begin(self, worker: Worker) -> None:
+        worker.begin(self.epoch, self.open, reseeds=self.runs_user_code)
+
+    def open(self, worker: Worker) -> object:
+        """Runs on each worker as the epoch starts. Its parts get the result as an argument."""
+        return None
 
     def work(self, request: Request) -> Work:
-        """Runs on the training thread."""
+        """Plans one batch, on the training thread."""
         raise NotImplementedError
 
+    def _may_skip(self, error: Exception) -> bool:
+        """Running out of memory is not the sample's fault."""
+        return self.settings.on_error == "skip" and not isinstance(error, MemoryError)
 
-def name_sample(index: Any, path: str | None) -> str:
-    return f"{path} (index {index})" if path else f"the sample at index {index!r}"
+    def _skip_or_raise(self, offset: int, index: Any, error: Exception) -> Failure:
+        if not self._may_skip(error):
+            raise error
+        return Failure(offset, index, self.catalog.path_of(index), error)
+
+    def _reserve_staging(self) -> Staging | None:
+        """Without workers a batch may share memory with the dataset, as in torch."""
+        return self.epoch.delivery.reserve() if self.settings.threaded else None

@@ -1,10 +1,9 @@
-"""What the two routes share that have the kernel write whole batches of images in place."""
+"""The base of the routes on which the kernel writes images straight into the batch."""
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate
@@ -13,163 +12,160 @@ from ..batches.staging import ImageBuffer, Staging
 from ..isolation.streams import derive_seed
 from ..vision.kernel import Progress
 from ..vision.rows import Chunk, RowMaker
-from .base import Epoch, Failure, Loaded, Request, Route, Work, name_sample
+from .base import Route, Work
 from .catalog import Catalog
-from .leaves import Leaf
-from .python import may_skip
+from .recognition import InnerDataset
+from .records import Epoch, Failure, Loaded, Request
 from .worker import Worker, part
 
 
-@dataclass
-class Batch:
-    """One batch on its way. Each part writes only its own rows."""
+class Batch(NamedTuple):
+    """A request, with its images' memory and its targets. Each part writes only its own rows."""
 
     request: Request
-    indices: Sequence[Any]
     images: ImageBuffer
-    key: int
-    targets: Any = None
-    failures: list[Failure] = field(default_factory=list)
+    targets: Any  # a list or a tensor, before target_transform
+    failures: list[Failure]  # of the indices that could not be looked up
 
 
-Fill = Callable[[Worker], dict[str, float]]  # fills some rows, and returns seconds by stage
+class Filled(NamedTuple):
+    """The result of one part."""
+
+    failures: list[Failure]
+    seconds: dict[str, float]
+    targets: list[Any] | None = None  # from the part that runs target_transform
 
 
-def maker_of(leaf: Leaf) -> RowMaker:
-    assert leaf.row_maker is not None
-    return leaf.row_maker
+Fill = Callable[[Worker, Catalog | None, Batch], Filled]  # writes some rows of the images
 
 
-def _own(target: Any) -> Any:
+def row_maker_of(inner: InnerDataset) -> RowMaker:
+    assert inner.row_maker is not None
+    return inner.row_maker
+
+
+def _copy_target(target: Any) -> Any:
     """Targets come from the training thread's dataset, which the user's code must not edit."""
     return target.clone() if isinstance(target, torch.Tensor) else copy.deepcopy(target)
 
 
 class BatchedRoute(Route):
-    def __init__(self, epoch: Epoch, catalog: Catalog, collate_fn: Any, has_init: bool) -> None:
-        self._epoch = epoch
-        self._catalog = catalog
-        self._collates = collate_fn is not default_collate
-        self._maps_targets = any(leaf.target_transform is not None for leaf in catalog.leaves)
-        self._settings = catalog.settings() if has_init else None
+    """A subclass's `work` finds the targets, and passes them to `_plan` with its fills."""
+
+    def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
+        super().__init__(epoch, catalog)
+        has_init = self.settings.calls_worker_init_fn
+        self._collates = self.settings.collate_fn is not default_collate
+        self._maps_targets = any(inner.target_transform is not None for inner in catalog.inner)
+        self._signature = catalog.signature() if has_init else None
         self.runs_user_code = self._collates or self._maps_targets or has_init
-        makers = [maker_of(leaf) for leaf in catalog.leaves]
-        self.may_hold_gil = self.may_hold_gil or not all(each.is_one_call for each in makers)
+        makers = [row_maker_of(inner) for inner in catalog.inner]
+        self._is_one_call = all(each.is_one_call for each in makers)
+        self.may_hold_gil = self.may_hold_gil or not self._is_one_call
         self._shape, self._dtype = makers[0].format
         # The device can look the values up only if a level means the same in every row.
         tables = {None if each.eraser else each.tone.table.tobytes() for each in makers}
         self._values = makers[0].tone.values if len(tables) == 1 and None not in tables else None
 
-    def begin(self, worker: Worker) -> None:
-        if self._maps_targets or self._settings:
-            worker.source = Catalog(worker.dataset)
-        if self._settings and worker.source.settings() != self._settings:
+    def open(self, worker: Worker) -> Catalog | None:
+        own = Catalog(worker.dataset) if self._maps_targets or self._signature else None
+        if own and self._signature and own.signature() != self._signature:
             raise RuntimeError(
                 "worker_init_fn changed the dataset's samples or transform, which the native route "
                 "reads once for all workers. Pass native=False."
             )
+        return own
 
-    def work(self, request: Request) -> Work:
-        indices, delivery = list(request.indices), self._epoch.delivery
-        shape = (len(indices), *self._shape)
+    def _plan(
+        self, request: Request, targets: Any, failures: list[Failure], fills: Sequence[Fill]
+    ) -> Work:
+        """Reserves the batch. Any worker may run a fill, unless a collate_fn needs them all."""
+        delivery, shape = self.epoch.delivery, (len(request.indices), *self._shape)
         if self._collates:
-            images = delivery.scratch_images(shape, self._dtype)
-        else:
-            images = delivery.reserve_images(shape, self._dtype, self._values)
-        batch = Batch(request, indices, images, derive_seed(self._epoch.key, request.number))
-        fills = self._divide(batch)
-        if self._collates:
-            staging = delivery.reserve() if self._epoch.threaded else None
-            return Work([part(self._for_collate_fn, batch, fills, staging, worker=request.worker)])
-        parts = [part(fill) for fill in fills]
+            batch = Batch(request, delivery.scratch_images(shape, self._dtype), targets, failures)
+            staging = self._reserve_staging()
+            return Work(
+                [part(self._fill_and_collate, batch, fills, staging, worker=request.worker)]
+            )
+        images = delivery.reserve_images(shape, self._dtype, self._values)
+        batch = Batch(request, images, targets, failures)
+        parts = [part(fill, batch) for fill in fills]
         if self._maps_targets:
             parts.append(part(self._map_targets, batch, worker=request.worker))
-        return Work(parts, partial(self._finish, batch))
+        return Work(parts, partial(_finish, batch))
 
-    def _divide(self, batch: Batch) -> list[Fill]:
-        """Sets `batch.targets`, and returns the pieces of work that fill its images."""
-        raise NotImplementedError
-
-    def _make_rows(
-        self, worker: Worker, batch: Batch, leaf: Leaf, start: int, sources: Any
-    ) -> Progress:
+    def _write_rows(
+        self, worker: Worker, batch: Batch, inner: InnerDataset, start: int, sources: Any
+    ) -> tuple[list[Failure], Progress]:
+        """Has the kernel turn `sources`, paths or pixels, into the rows from `start` on."""
         worker.check_stopping()
-        progress = Progress()
+        progress, indices, failures = Progress(), batch.request.indices, []
 
         def name_of(offset: int) -> str:
-            return self._name(batch.indices[start + offset])
+            return self.catalog.name_of(indices[start + offset])
 
-        worker.doing = lambda: f"loading {name_of(int(progress[Progress.CURRENT]))}"
+        worker.activity = lambda: f"loading {name_of(int(progress[Progress.CURRENT]))}"
         out = batch.images.array()[start : start + len(sources)]
-        chunk = Chunk(sources, out, name_of, batch.key, start, progress, batch.images.holds_levels)
-        for offset, error in maker_of(leaf).make(chunk):
+        key = derive_seed(self.epoch.key, batch.request.number)
+        chunk = Chunk(sources, out, name_of, key, start, progress, batch.images.holds_levels)
+        for offset, error in row_maker_of(inner).make(chunk):
             progress[Progress.CURRENT] = offset
-            self._fail(batch, start + offset, error)
-        return progress
+            failures.append(self._skip_or_raise(start + offset, indices[start + offset], error))
+        return failures, progress
 
-    def _name(self, index: Any) -> str:
-        return name_sample(index, self._catalog.path_of(index))
-
-    def _fail(self, batch: Batch, offset: int, error: Exception) -> None:
-        if not may_skip(self._epoch, error):
-            raise error
-        index = batch.indices[offset]
-        batch.failures.append(Failure(offset, index, self._catalog.path_of(index), error))
-
-    def _map_targets(self, worker: Worker, batch: Batch) -> dict[str, float]:
-        index = None
-        worker.doing = lambda: f"in target_transform for {self._name(index)}"
-        for offset, index in enumerate(batch.indices):
-            if self._epoch.seeded:
-                worker.reseed(self._epoch, batch.request.number, offset)
+    def _map_targets(self, worker: Worker, own: Catalog, batch: Batch) -> Filled:
+        """Applies the worker's own copy of target_transform."""
+        targets, failures, index = list(batch.targets), [], None
+        worker.activity = lambda: f"in target_transform for {self.catalog.name_of(index)}"
+        for offset, index in enumerate(batch.request.indices):
+            worker.reseed(self.epoch, batch.request.number, offset)
             try:
-                transform = worker.source.locate(index)[0].target_transform
-                target = _own(batch.targets[offset])
-                batch.targets[offset] = target if transform is None else transform(target)
+                transform = own.locate(index)[0].target_transform
+                target = _copy_target(targets[offset])
+                targets[offset] = target if transform is None else transform(target)
             except Exception as error:
-                self._fail(batch, offset, error)
-        return {}
+                failures.append(self._skip_or_raise(offset, index, error))
+        return Filled(failures, {}, targets)
 
-    def _tally(
-        self, batch: Batch, seconds: list[dict[str, float]]
-    ) -> tuple[Loaded, list[int] | None]:
-        """The outcome without its batch, and the rows that are left if some failed."""
-        total: dict[str, float] = {}
-        for each in seconds:
-            total.update({stage: total.get(stage, 0) + spent for stage, spent in each.items()})
-        # In reverse, so that a sample's first failure is the one that stays.
-        failed = {failure.offset: failure for failure in reversed(batch.failures)}
-        failures = [failed[offset] for offset in sorted(failed)]
-        loaded = Loaded(None, len(batch.indices) - len(failed), failures, total)
-        return loaded, [r for r in range(len(batch.indices)) if r not in failed] if failed else None
-
-    def _finish(self, batch: Batch, seconds: list[dict[str, float]]) -> Loaded:
-        loaded, rows = self._tally(batch, seconds)
-        if loaded.size:
-            targets = batch.targets if rows is None else [batch.targets[row] for row in rows]
-            collated = targets if isinstance(targets, torch.Tensor) else default_collate(targets)
-            loaded.batch = [batch.images.result(rows), collated]
-        return loaded
-
-    def _for_collate_fn(
-        self, worker: Worker, batch: Batch, fills: list[Fill], staging: Staging | None
+    def _fill_and_collate(
+        self, worker: Worker, own: Catalog, batch: Batch, fills: list[Fill], staging: Staging | None
     ) -> Loaded:
-        seconds = [fill(worker) for fill in fills]
+        """Makes the whole batch on one worker, and gives its rows to the user's collate_fn."""
+        results = [fill(worker, own, batch) for fill in fills]
         if self._maps_targets:
-            self._map_targets(worker, batch)
+            results.append(self._map_targets(worker, own, batch))
         else:
-            batch.targets = [_own(target) for target in batch.targets]
-        loaded, rows = self._tally(batch, seconds)
+            results.append(Filled([], {}, [_copy_target(target) for target in batch.targets]))
+        loaded, rows, targets = _merge(batch, results)
         if loaded.size:
-            images = batch.images.result()
-            samples = [
-                (self._as_sample(images[row], batch.indices[row]), batch.targets[row])
-                for row in rows or range(len(batch.indices))
-            ]
-            if self._epoch.seeded:
-                worker.reseed(self._epoch, batch.request.number, "collate")
-            worker.collate(samples, loaded, staging)
+            images, samples = batch.images.result(), []
+            for row in rows or range(loaded.size):
+                inner, _ = self.catalog.locate(batch.request.indices[row])
+                samples.append((row_maker_of(inner).tone.as_sample(images[row]), targets[row]))
+            worker.reseed(self.epoch, batch.request.number, "collate")
+            loaded.batch, loaded.seconds["collate"] = worker.collate(samples, staging)
         return loaded
 
-    def _as_sample(self, image: torch.Tensor, index: Any) -> torch.Tensor:
-        return maker_of(self._catalog.locate(index)[0]).tone.as_sample(image)
+
+def _finish(batch: Batch, results: list[Filled]) -> Loaded:
+    """Makes `[images, targets]` as default_collate would, on the training thread."""
+    loaded, rows, targets = _merge(batch, results)
+    if loaded.size:
+        targets = targets if rows is None else [targets[row] for row in rows]
+        collated = targets if isinstance(targets, torch.Tensor) else default_collate(targets)
+        loaded.batch = [batch.images.result(rows), collated]
+    return loaded
+
+
+def _merge(batch: Batch, results: list[Filled]) -> tuple[Loaded, list[int] | None, Any]:
+    """Returns the outcome without its batch, the good rows if some failed, and the targets."""
+    failed = {failure.offset: failure for failure in batch.failures}
+    loaded, targets, count = Loaded(), batch.targets, len(batch.request.indices)
+    for result in results:
+        for failure in result.failures:
+            failed.setdefault(failure.offset, failure)
+        for stage, seconds in result.seconds.items():
+            loaded.seconds[stage] = loaded.seconds.get(stage, 0) + seconds
+        targets = result.targets or targets
+    loaded.size, loaded.failures = count - len(failed), [failed[row] for row in sorted(failed)]
+    return loaded, [row for row in range(count) if row not in failed] if failed else None, targets

@@ -8,17 +8,18 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ..vision.plan import Plan, make_plan
 from ..vision.translation import flatten, known_name
-from .leaves import Kind, Leaf, is_unmodified, path_in, recognise
+from .recognition import InnerDataset, Kind, is_unmodified, path_in, recognise
+from .records import name_sample
 
-Locate = Callable[[Any], tuple[Leaf, Any]]
+Locate = Callable[[Any], tuple[InnerDataset, Any]]  # from an index to its dataset and index there
 
 
 class Catalog:
-    """The dataset as it is now. Indexing it gives the dataset's samples, natively where it can."""
+    """A dataset taken apart into its inner ones. Indexing it loads samples natively if it can."""
 
     def __init__(self, dataset: Any, recognises: bool = True) -> None:
         self.dataset = dataset
-        self.leaves: list[Leaf] = []
+        self.inner: list[InnerDataset] = []
         plans: dict[tuple[int, int], Plan] = {}
 
         def plan_for(transform: Any, channels: int) -> Plan:
@@ -26,48 +27,49 @@ class Catalog:
                 plans[id(transform), channels] = make_plan(transform, channels)
             return plans[id(transform), channels]
 
-        leaves = self.leaves
+        def add(each: Any) -> InnerDataset:
+            self.inner.append(recognise(each, plan_for) if recognises else InnerDataset(each))
+            return self.inner[-1]
 
-        def leaf_for(inner: Any) -> Leaf:
-            leaves.append(recognise(inner, plan_for) if recognises else Leaf(inner, Kind.OPAQUE))
-            return leaves[-1]
-
-        self.locate = _locator(dataset, leaf_for)
+        self.locate = _locator(dataset, add)
 
     def __getitem__(self, index: Any) -> Any:
-        leaf, inner = self.locate(index)
-        return leaf.sample(inner, index)
+        inner, inner_index = self.locate(index)
+        return inner.sample(inner_index, index)
 
     def path_of(self, index: Any) -> str | None:
         try:
-            leaf, inner = self.locate(index)
-            return path_in(leaf.dataset, inner)
+            inner, inner_index = self.locate(index)
+            return path_in(inner.dataset, inner_index)
         except Exception:  # the index may be the very thing that is wrong
             return None
 
-    def native_leaves(self) -> list[Leaf]:
-        return [leaf for leaf in self.leaves if leaf.kind is not Kind.OPAQUE]
+    def name_of(self, index: Any) -> str:
+        return name_sample(index, self.path_of(index))
 
-    def settings(self) -> list[Any]:
-        """Equal for two catalogs, such as a worker's and the loop's, that give the same samples."""
-        return [_settings_of(leaf) for leaf in self.native_leaves()]
+    def recognised(self) -> list[InnerDataset]:
+        return [inner for inner in self.inner if inner.kind is not Kind.UNKNOWN]
 
-    def user_objects(self) -> list[Any]:
-        """The callables that a worker runs its own copy of."""
-        leaves = [leaf for leaf in self.native_leaves() if leaf.kind is not Kind.TENSORS]
-        steps = [step for leaf in leaves for step in flatten(leaf.dataset.transform)]
-        return [*steps, *(leaf.target_transform for leaf in leaves)]
+    def signature(self) -> list[object]:
+        """A summary that is equal for copies of a dataset which give the same samples."""
+        return [_signature_of(inner) for inner in self.recognised()]
+
+    def callables(self) -> list[object]:
+        """The transforms, of which each worker runs its own copy."""
+        images = [inner for inner in self.inner if inner.has_images]
+        steps = [step for inner in images for step in flatten(inner.dataset.transform)]
+        return [*steps, *(inner.target_transform for inner in images)]
 
 
-def _locator(dataset: Any, leaf_for: Callable[[Any], Leaf]) -> Locate:
+def _locator(dataset: Any, add: Callable[[Any], InnerDataset]) -> Locate:
     if is_unmodified(dataset, Subset):
-        inner, indices = _locator(dataset.dataset, leaf_for), dataset.indices
-        return lambda index: inner(indices[index])
+        in_parent, indices = _locator(dataset.dataset, add), dataset.indices
+        return lambda index: in_parent(indices[index])
     if is_unmodified(dataset, ConcatDataset):
-        parts = [_locator(each, leaf_for) for each in dataset.datasets]
+        parts = [_locator(each, add) for each in dataset.datasets]
         ends = list(dataset.cumulative_sizes)
 
-        def locate(index: Any) -> tuple[Leaf, Any]:
+        def locate(index: Any) -> tuple[InnerDataset, Any]:
             if not -ends[-1] <= index < ends[-1]:
                 kind = ValueError if index < 0 else IndexError  # as torch has it
                 raise kind(f"index {index} is outside a ConcatDataset of length {ends[-1]}")
@@ -76,21 +78,14 @@ def _locator(dataset: Any, leaf_for: Callable[[Any], Leaf]) -> Locate:
             return parts[part](index - ends[part - 1] if part else index)
 
         return locate
-    leaf = leaf_for(dataset)
-    return lambda index: (leaf, index)
+    inner = add(dataset)
+    return lambda index: (inner, index)
 
 
-def _settings_of(leaf: Leaf) -> Any:
-    length = len(leaf.dataset)
-    if leaf.kind is Kind.TENSORS:
-        return [(tensor.shape, tensor.dtype) for tensor in leaf.dataset.tensors]
-    transform = [repr(step) for step in flatten(leaf.dataset.transform) if known_name(step)]
-    ends = [leaf.record(end)[0] for end in (0, -1)] if length and leaf.kind is Kind.FILES else []
-    return (
-        length,
-        ends,
-        transform,
-        [*map(str, leaf.plan.stages)],
-        leaf.options,
-        leaf.target_transform is None,
-    )
+def _signature_of(inner: InnerDataset) -> object:
+    if inner.kind is Kind.TENSORS:
+        return [(tensor.shape, tensor.dtype) for tensor in inner.dataset.tensors]
+    length, stages = len(inner.dataset), [*map(str, inner.plan.stages)]
+    transform = [repr(step) for step in flatten(inner.dataset.transform) if known_name(step)]
+    ends = [inner.record(end)[0] for end in (0, -1)] if length and inner.kind is Kind.FILES else []
+    return length, ends, transform, stages, inner.options, inner.target_transform is None

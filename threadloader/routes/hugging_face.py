@@ -1,5 +1,8 @@
-"""A Hugging Face stream only notes the state that it is given. It starts from there in every later
-epoch of the same number, and from the beginning if set_epoch() has been given another."""
+"""Resumes Hugging Face streams.
+
+Their load_state_dict() only stores the state. They start from it in every later epoch of the same
+number, and ignore it after set_epoch() with another.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -14,33 +17,33 @@ _MODULE = "datasets.iterable_dataset"
 
 
 class _OurState(dict[str, Any]):
-    """Tells a state that the loader has loaded from one that the user has."""
+    """Marks a state as loaded by the loader, and not by the user."""
 
 
 def _streams_in(dataset: Any) -> list[Any]:
-    """A dataset of the user's may hold some, and pass its state on to them."""
+    """Finds the Hugging Face streams in a dataset, which may pass its state on to them."""
     if _MODULE not in sys.modules or not is_stateful(dataset):
         return []
     seen = Survey({"dataset": dataset}, copy_long_lists=False).seen.values()
     return [each for each in seen if is_instance(each, _MODULE, "IterableDataset")]
 
 
-def _noted_state(stream: Any) -> Any:
+def _stored_state(stream: Any) -> Any:
     return getattr(stream, "_starting_state_dict", None)
 
 
 def load_state(dataset: Any, state: Any) -> list[Any]:
-    """Gives the Hugging Face streams that the state has reached."""
+    """Loads the state, and returns the Hugging Face streams that it has reached."""
     dataset.load_state_dict(state)
-    streams = [stream for stream in _streams_in(dataset) if _noted_state(stream)]
+    streams = [stream for stream in _streams_in(dataset) if _stored_state(stream)]
     for stream in streams:
-        stream._starting_state_dict = _OurState(_noted_state(stream))
+        stream._starting_state_dict = _OurState(_stored_state(stream))
     return streams
 
 
 def forget_loaded_state(dataset: Any) -> None:
     for stream in _streams_in(dataset):
-        if isinstance(_noted_state(stream), _OurState):
+        if isinstance(_stored_state(stream), _OurState):
             stream._starting_state_dict = None
 
 
@@ -48,7 +51,7 @@ def forget_loaded_state(dataset: Any) -> None:
 def in_saved_epoch(streams: list[Any]) -> Iterator[None]:
     epochs = [stream._epoch for stream in streams]  # tensors that all workers share
     for stream in streams:
-        stream._epoch = (_noted_state(stream) or {}).get("epoch", stream._epoch)
+        stream._epoch = (_stored_state(stream) or {}).get("epoch", stream._epoch)
     try:
         yield
     finally:

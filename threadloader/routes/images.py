@@ -1,55 +1,62 @@
-"""Encoded files through the kernel, a chunk of a batch at a time."""
+"""Batches of image files, which the kernel reads, decodes and transforms a chunk at a time."""
 
 from functools import partial
 from itertools import groupby
-from typing import Any
 
-from ..engine.ranges import profiled
+from ..engine.profiling import profiled
 from ..vision.kernel import Progress
-from .batched import Batch, BatchedRoute, Fill
-from .leaves import Leaf
+from .base import Work
+from .batched import Batch, BatchedRoute, Fill, Filled
+from .recognition import InnerDataset
+from .records import Request
 from .worker import Worker
 
 # Small enough that several workers share the first batch and the last, and that a stop is prompt.
 # Large enough that the GIL is needed for a negligible part of the time.
 _CHUNK_SAMPLES = 32
+_STAGES = {"read": Progress.READ, "decode": Progress.DECODE, "transform": Progress.TRANSFORM}
 
 
 class ImagesRoute(BatchedRoute):
     may_hold_gil = False
 
-    def _divide(self, batch: Batch) -> list[Fill]:
-        leaves: list[Leaf | None] = []
-        paths, batch.targets = [], []
-        for offset, index in enumerate(batch.indices):
+    def work(self, request: Request) -> Work:
+        request = request._replace(indices=list(request.indices))
+        owners: list[InnerDataset | None] = []
+        paths, targets, failures = [], [], []
+        for offset, index in enumerate(request.indices):
             try:
-                leaf, inner = self._catalog.locate(index)
-                path, target = leaf.record(inner)
-                leaves.append(leaf)
+                inner, inner_index = self.catalog.locate(index)
+                path, target = inner.record(inner_index)
+                owners.append(inner)
             except Exception as error:
                 error.add_note(f"Raised for the sample at index {index!r}.")
-                self._fail(batch, offset, error)
+                failures.append(self._skip_or_raise(offset, index, error))
                 path = target = None
-                leaves.append(None)
+                owners.append(None)
             paths.append(path)
-            batch.targets.append(target)
+            targets.append(target)
 
+        # A chunk comes from one dataset, since each has its own transform.
         fills: list[Fill] = []
         end = 0
-        for owner, run in groupby(leaves):
+        for owner, run in groupby(owners):
             first, end = end, end + len(list(run))
-            for start in range(first, end, _CHUNK_SAMPLES) if owner else ():
-                chunk = paths[start : min(start + _CHUNK_SAMPLES, end)]
-                fills.append(partial(self._fill, batch, owner, start, chunk))
-        return fills
+            if owner:
+                for start in range(first, end, _CHUNK_SAMPLES):
+                    chunk = paths[start : min(start + _CHUNK_SAMPLES, end)]
+                    fills.append(partial(self._fill, owner, start, chunk))
+        return self._plan(request, targets, failures, fills)
 
     def _fill(
-        self, batch: Batch, leaf: Any, start: int, paths: list[str], worker: Worker
-    ) -> dict[str, float]:
+        self,
+        inner: InnerDataset,
+        at: int,
+        paths: list[str],
+        worker: Worker,
+        _: object,
+        batch: Batch,
+    ) -> Filled:
         with profiled("images"):
-            progress = self._make_rows(worker, batch, leaf, start, paths)
-        return {
-            "read": progress[Progress.READ],
-            "decode": progress[Progress.DECODE],
-            "transform": progress[Progress.TRANSFORM],
-        }
+            failures, progress = self._write_rows(worker, batch, inner, at, paths)
+        return Filled(failures, {stage: progress[slot] for stage, slot in _STAGES.items()})

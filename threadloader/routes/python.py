@@ -1,99 +1,95 @@
-"""Batches made sample by sample, by a map-style dataset's __getitem__ or by a plan."""
+"""Batches that a worker makes sample by sample from a map-style dataset."""
 
+import reprlib
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import Subset
 
 from ..batches.staging import Staging
-from ..engine.ranges import profiled
-from .base import Epoch, Failure, Loaded, Request, Route, Work, name_sample
+from ..engine.profiling import profiled
+from .base import Route, Work
 from .catalog import Catalog
-from .leaves import is_unmodified
-from .worker import Worker, part, shorten
+from .recognition import is_unmodified
+from .records import Failure, Loaded, Request
+from .worker import Worker, part
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = 1024, 200, 200
+
+Fetched = tuple[Any, int, list[Failure]]  # the samples, their number, and those that failed
 
 
 class PythonRoute(Route):
-    """Each batch goes to the worker that torch would give it to, and so gets the same draws."""
+    """Runs the dataset's own code, on the worker that torch would use and so with its draws."""
 
-    def __init__(self, epoch: Epoch, catalog: Catalog, planned: bool = False) -> None:
-        """With `planned`, the kernel does the steps of a recognised dataset that it can."""
-        self._epoch = epoch
-        self._catalog = catalog
-        self._planned = planned
-
-    def begin(self, worker: Worker) -> None:
-        worker.source = None
-        if self._planned:
-            catalog = Catalog(worker.dataset)  # worker_init_fn may have changed it
-            worker.source = catalog if catalog.native_leaves() else None
+    _uses_kernel = False
 
     def work(self, request: Request) -> Work:
-        staging = self._epoch.delivery.reserve() if self._epoch.threaded else None
-        return Work([part(self._load, request, staging, worker=request.worker)])
+        return Work([part(self._load, request, self._reserve_staging(), worker=request.worker)])
 
-    def _load(self, worker: Worker, request: Request, staging: Staging | None) -> Loaded:
-        epoch, loaded, start = self._epoch, Loaded(), perf_counter()
-        source = worker.source if self._planned and worker.source else worker.dataset
+    def _load(
+        self, worker: Worker, own: Catalog | None, request: Request, staging: Staging | None
+    ) -> Loaded:
+        dataset = own if own and self._uses_kernel else worker.dataset
+        batched, start = self.settings.batched, perf_counter()
+        fetch = self._fetch_batch if batched and _has_getitems(dataset) else self._fetch_each
         with profiled("load"):
-            if epoch.batched and _loads_whole_batches(source):
-                samples = self._at_once(worker, source, request, loaded)
-            else:
-                samples = self._one_by_one(worker, source, request, loaded)
-        loaded.seconds["load"] = perf_counter() - start
-        if loaded.failures and not loaded.size:
-            return loaded
-        if epoch.seeded:
-            worker.reseed(epoch, request.number, "collate")
-        worker.collate(samples if epoch.batched else samples[0], loaded, staging)
-        return loaded
+            samples, size, failures = fetch(worker, dataset, request)
+        seconds, batch = {"load": perf_counter() - start}, None
+        if size or not failures:
+            worker.reseed(self.epoch, request.number, "collate")
+            batch, seconds["collate"] = worker.collate(samples if batched else samples[0], staging)
+        return Loaded(batch, size, failures, seconds)
 
-    def _one_by_one(self, worker: Worker, source: Any, request: Request, loaded: Loaded) -> Any:
-        epoch, samples, index = self._epoch, [], None
-        worker.doing = lambda: f"loading {name_sample(index, self._catalog.path_of(index))}"
-        for offset, index in enumerate(request.indices if epoch.batched else [request.indices]):
+    def _fetch_each(self, worker: Worker, dataset: Any, request: Request) -> Fetched:
+        samples, failures, index, seeded = [], [], None, self.settings.seeded
+        worker.activity = lambda: f"loading {self.catalog.name_of(index)}"
+        indices = request.indices if self.settings.batched else [request.indices]
+        for offset, index in enumerate(indices):
             worker.check_stopping()
-            if epoch.seeded:
-                worker.reseed(epoch, request.number, offset)
+            if seeded:
+                worker.reseed(self.epoch, request.number, offset)
             try:
-                samples.append(source[index])
+                samples.append(dataset[index])
             except Exception as error:
-                if not may_skip(epoch, error):
-                    raise
-                loaded.failures.append(Failure(offset, index, self._catalog.path_of(index), error))
-        loaded.size = len(samples)
-        return samples
+                failures.append(self._skip_or_raise(offset, index, error))
+        return samples, len(samples), failures
 
-    def _at_once(self, worker: Worker, source: Any, request: Request, loaded: Loaded) -> Any:
-        epoch, indices = self._epoch, request.indices
-        worker.doing = lambda: f"in __getitems__ with the indices {shorten(indices)}"
-        if epoch.seeded:
-            worker.reseed(epoch, request.number)
+    def _fetch_batch(self, worker: Worker, dataset: Any, request: Request) -> Fetched:
+        """Calls `__getitems__`. If that fails and may be skipped, tries each index alone."""
+        indices = request.indices
+        worker.activity = lambda: f"in __getitems__ with the indices {_SHORT.repr(indices)}"
+        worker.reseed(self.epoch, request.number)
         try:
-            loaded.size = len(indices) if hasattr(indices, "__len__") else 1
-            return source.__getitems__(indices)
+            size = len(indices) if hasattr(indices, "__len__") else 1
+            return dataset.__getitems__(indices), size, []
         except Exception as error:
-            if not may_skip(epoch, error):
+            if not self._may_skip(error):
                 raise
-        good, results = [], []
+        good, results, failures = [], [], []
         for offset, index in enumerate(indices):
             try:
-                results.append(source.__getitems__([index]))
+                results.append(dataset.__getitems__([index]))
                 good.append(index)
             except Exception as error:
-                loaded.failures.append(Failure(offset, index, self._catalog.path_of(index), error))
-        loaded.size = len(good)
+                failures.append(Failure(offset, index, self.catalog.path_of(index), error))
         if all(type(result) is list and len(result) == 1 for result in results):
-            return [sample for (sample,) in results]
-        return source.__getitems__(good)  # only it knows how its results join
+            return [sample for (sample,) in results], len(good), failures
+        return dataset.__getitems__(good), len(good), failures  # only it can join its results
 
 
-def may_skip(epoch: Epoch, error: Exception) -> bool:
-    """Running out of memory is not the sample's fault."""
-    return epoch.skips and not isinstance(error, MemoryError)
+class NativeSamplesRoute(PythonRoute):
+    """Has the kernel make each sample of a recognised dataset, where it cannot make batches."""
+
+    _uses_kernel = True
+
+    def open(self, worker: Worker) -> Catalog | None:
+        catalog = Catalog(worker.dataset)  # worker_init_fn may have changed it
+        return catalog if catalog.recognised() else None
 
 
-def _loads_whole_batches(dataset: Any) -> bool:
+def _has_getitems(dataset: Any) -> bool:
     """A Subset only forwards. Seeing through it lets errors and timeouts name one index."""
     while is_unmodified(dataset, Subset):
         dataset = dataset.dataset

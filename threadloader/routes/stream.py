@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any
 
 from ..batches.staging import Staging
-from ..engine.ranges import profiled
+from ..engine.profiling import profiled
 from ..isolation.generators import set_global_states, set_state, state_of
 from ..snapshots import fingerprint, is_stateful, snapshot_of
-from .base import Epoch, Failure, Loaded, Request, Route, Work
+from .base import Route, Work
 from .hugging_face import forget_loaded_state, in_saved_epoch, load_state
-from .python import may_skip
+from .records import Failure, Loaded, Request
 from .worker import Worker, part
 
 _FINGERPRINTED = 4  # samples
@@ -22,6 +22,8 @@ _FINGERPRINTED = 4  # samples
 
 @dataclass
 class _Stream:
+    """One worker's iterator over the dataset, and how far it has come."""
+
     samples: Iterator[Any]
     resumed: list[Any]  # the Hugging Face streams that go on from a saved state
     ended: bool = False
@@ -31,7 +33,7 @@ class _Stream:
 
 
 def state_between_epochs(worker: Worker) -> dict[str, Any]:
-    """Where an idle worker's random streams stand, which a replay must start from."""
+    """Returns an idle worker's random states, which a replay of its next epoch starts from."""
     streams = worker.scope.streams
     return {
         "first_random": streams.states() if streams else {},
@@ -39,7 +41,7 @@ def state_between_epochs(worker: Worker) -> dict[str, Any]:
     }
 
 
-def _own_states(**holders: Any) -> dict[str, Any]:
+def _state_dicts(**holders: object) -> dict[str, Any]:
     try:
         return {name: snapshot_of(each) for name, each in holders.items() if is_stateful(each)}
     except Exception:  # some datasets give their state only to the main process; replay serves
@@ -47,16 +49,13 @@ def _own_states(**holders: Any) -> dict[str, Any]:
 
 
 class StreamRoute(Route):
-    def __init__(self, epoch: Epoch, batch_size: int | None) -> None:
-        self._epoch = epoch
-        self._batch_size = batch_size or 1
-
-    def begin(self, worker: Worker) -> None:
-        epoch = self._epoch
-        saved = copy.deepcopy(epoch.streams[worker.number]) if epoch.streams else {}
-        worker.source, worker.doing = None, lambda: "in the dataset's __iter__"
-        if epoch.seeded:
-            worker.reseed(epoch, "stream", worker.number)
+    def open(self, worker: Worker) -> _Stream:
+        """Starts the worker's iterator, at the saved position if there is one."""
+        streams = self.epoch.saved_streams
+        saved = copy.deepcopy(streams[worker.number]) if streams else {}
+        worker.activity = lambda: "in the dataset's __iter__"
+        if self.settings.seeded:
+            worker.reseed(self.epoch, "stream", worker.number)
         else:
             set_global_states(saved.get("first_random", {}))
             states = saved.get("first_generators", ())
@@ -65,7 +64,12 @@ class StreamRoute(Route):
         forget_loaded_state(worker.dataset)
         resumed = load_state(worker.dataset, saved["dataset"]) if "dataset" in saved else []
         with in_saved_epoch(resumed):
-            stream = worker.source = _Stream(iter(worker.dataset), resumed)
+            stream = _Stream(iter(worker.dataset), resumed)
+        self._catch_up(worker, stream, saved)
+        return stream
+
+    def _catch_up(self, worker: Worker, stream: _Stream, saved: dict[str, Any]) -> None:
+        """Brings the stream to the saved position: by its own state, or else by replay."""
         if "iterator" in saved:
             stream.samples.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
         batches, count = saved.get("batches", 0), saved.get("count", 0)
@@ -73,7 +77,7 @@ class StreamRoute(Route):
             stream.ended, stream.batches, stream.count = saved.get("ended", False), batches, count
             set_global_states(saved.get("random", {}))
         while stream.batches < batches and not stream.ended:
-            self._load(worker, None)  # collating too keeps the random streams where they were
+            self._load(worker, stream, None)  # collate_fn too may draw random numbers
         if stream.count < count:
             raise RuntimeError("cannot resume: the dataset ends before the saved position")
         if stream.fingerprint not in (None, saved.get("first_fingerprint", stream.fingerprint)):
@@ -86,32 +90,29 @@ class StreamRoute(Route):
             )
 
     def work(self, request: Request) -> Work:
-        staging = self._epoch.delivery.reserve() if self._epoch.threaded else None
-        return Work([part(self._load, staging, worker=request.worker)])
+        return Work([part(self._load, self._reserve_staging(), worker=request.worker)])
 
-    def _load(self, worker: Worker, staging: Staging | None) -> Loaded:
-        stream, loaded, start = worker.source, Loaded(), perf_counter()
-        worker.doing = lambda: f"loading sample {stream.count} of its stream"
+    def _load(self, worker: Worker, stream: _Stream, staging: Staging | None) -> Loaded:
+        settings, start, wanted = self.settings, perf_counter(), self.settings.batch_size or 1
+        worker.activity = lambda: f"loading sample {stream.count} of its stream"
         with profiled("load"), in_saved_epoch(stream.resumed):
-            samples = self._take(worker, stream, loaded)
-        loaded.seconds["load"] = perf_counter() - start
+            samples, failures = self._take(worker, stream, 0 if stream.ended else wanted)
+        seconds, batch, size = {"load": perf_counter() - start}, None, 0
         if not stream.batches:
             stream.fingerprint = fingerprint(samples[:_FINGERPRINTED])
-        incomplete = stream.ended and len(samples) + len(loaded.failures) < self._batch_size
-        if samples and not (incomplete and self._epoch.drop_last):
-            loaded.size = len(samples)
+        if samples and not (settings.drop_last and len(samples) + len(failures) < wanted):
             try:
-                worker.collate(samples if self._epoch.batched else samples[0], loaded, staging)
+                to_collate = samples if settings.batched else samples[0]
+                batch, seconds["collate"] = worker.collate(to_collate, staging)
+                size = len(samples)
             except StopIteration:  # in torch it ends this worker's stream, and not the epoch
-                loaded.size, stream.ended = 0, True
+                stream.ended = True
         stream.batches += 1
-        loaded.stream_ended = stream.ended
-        loaded.stream_state = self._state(worker, stream)
-        return loaded
+        return Loaded(batch, size, failures, seconds, stream.ended, self._state(worker, stream))
 
-    def _take(self, worker: Worker, stream: _Stream, loaded: Loaded) -> list[Any]:
-        samples = []
-        for offset in range(0 if stream.ended else self._batch_size):
+    def _take(self, worker: Worker, stream: _Stream, count: int) -> tuple[list[Any], list[Failure]]:
+        samples, failures = [], []
+        for offset in range(count):
             worker.check_stopping()
             try:
                 samples.append(next(stream.samples))
@@ -119,7 +120,7 @@ class StreamRoute(Route):
                 stream.ended = True
                 break
             except Exception as error:
-                if not may_skip(self._epoch, error):
+                if not self._may_skip(error):
                     raise
                 if inspect.isgenerator(stream.samples):
                     error.add_note(
@@ -128,14 +129,14 @@ class StreamRoute(Route):
                     )
                     raise
                 place = f"{stream.count} of worker {worker.number}"
-                loaded.failures.append(Failure(offset, place, None, error))
+                failures.append(Failure(offset, place, None, error))
             stream.count += 1
-        return samples
+        return samples, failures
 
     def _state(self, worker: Worker, stream: _Stream) -> dict[str, Any]:
         iterator = None if stream.samples is worker.dataset else stream.samples
-        own = _own_states(dataset=worker.dataset, iterator=iterator)
-        if own and self._epoch.seeded and worker.scope.streams:
+        own = _state_dicts(dataset=worker.dataset, iterator=iterator)
+        if own and self.settings.seeded and worker.scope.streams:
             own["random"] = worker.scope.streams.states()
         if not own and stream.fingerprint is not None:
             own["first_fingerprint"] = stream.fingerprint

@@ -1,44 +1,37 @@
-"""One worker's state, which the routes' parts are given."""
+"""A worker as the routes see it: its copy of the user's code, and what it is doing."""
 
-import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
-from ..batches.staging import Staging
+from ..batches.staging import Staging, collate_into
 from ..engine.jobs import Interrupted, Part
-from ..engine.ranges import profiled
-from ..isolation.current import current
+from ..engine.profiling import profiled
 from ..isolation.hazards import add_remedy
 from ..isolation.scope import Scope, UserCode
 from ..isolation.streams import derive_seed
-from .base import Epoch, Loaded, Route
+from .records import Epoch
 
 _EMPTY_SCOPE = Scope(UserCode(None, None, None), has_own_thread=False)
-_SHORT = reprlib.Repr()
-_SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = 1024, 200, 200
 
 
 class Worker:
+    """The counterpart of one of torch's worker processes."""
+
     def __init__(self, number: int, count: int, scope: Scope) -> None:
-        self.number = number
-        self.count = count
-        self.scope = scope
-        self.stopping = False
-        self.source: Any = None  # what the route reads samples from
-        self.failure: BaseException | None = None  # of its start; every later part raises it
-        self.failure_raised = False
-        self.doing: Callable[[], str] = lambda: "starting"
-        self._initialised = False
+        self.number, self.count, self.scope = number, count, scope
+        self.stopping = self.failure_raised = self._initialised = False
+        self.activity: Callable[[], str] = lambda: "starting"  # for errors and timeouts
+        self._failure: BaseException | None = None  # of its start; every later part raises it
+        self._opened: object = None  # from `Route.open`; kept here to be dropped on this thread
 
     @classmethod
-    def stand_in(cls) -> "Worker":
-        """For parts that run on the training thread and need nothing that a worker owns."""
+    def for_training_thread(cls) -> "Worker":
+        """Returns a worker without a dataset, for parts that run inline."""
         return cls(0, 1, _EMPTY_SCOPE)
 
     @property
@@ -48,49 +41,70 @@ class Worker:
     def on_this_thread(self) -> AbstractContextManager[None]:
         return self.scope.entered()
 
-    def activity(self) -> str:
-        return self.doing()
-
     def release(self) -> None:
-        self.source = self.failure = None
-        self.doing = lambda: "stopping"
+        self._opened = self._failure = None
+        self.activity = lambda: "stopping"
         self.scope.release()
 
-    def begin(self, route: Route, epoch: Epoch) -> None:
-        """Does what a worker process does at its start, and at that of each later epoch."""
-        try:
-            with self.explaining():
-                if epoch.seeded and route.runs_user_code:
-                    self.reseed(epoch, "init", self.number)
-                if not self._initialised and epoch.threaded and self.scope.code.worker_init_fn:
-                    self.doing = lambda: "in worker_init_fn"
-                    self.scope.code.worker_init_fn(self.number)
-                self._initialised = True
-                route.begin(self)
-            self.failure = None
-        except BaseException as error:
-            self.failure, self.failure_raised = error, False
-
     def prepare_pipe(self, epoch: Epoch) -> None:
-        """For the training thread: torch walks a DataPipe through hooks that are global."""
+        """Seeds and shards a DataPipe. For the training thread: torch uses global hooks for it."""
         if isinstance(self.dataset, IterDataPipe) and epoch.pipe_seed is not None:
-            graph_settings.apply_random_seed(
-                self.dataset, torch.Generator().manual_seed(epoch.pipe_seed)
-            )
+            generator = torch.Generator().manual_seed(epoch.pipe_seed)
+            graph_settings.apply_random_seed(self.dataset, generator)
         if isinstance(self.dataset, IterDataPipe | MapDataPipe) and not self._initialised:
             shard = self.number * epoch.world_size + epoch.rank
             graph_settings.apply_sharding(self.dataset, self.count * epoch.world_size, shard)
 
+    def begin(self, epoch: Epoch, opener: Callable[["Worker"], object], reseeds: bool) -> None:
+        """Starts an epoch: calls worker_init_fn if it is the first, and then `opener`."""
+        try:
+            with self._annotating_errors():
+                if reseeds:
+                    self.reseed(epoch, "init", self.number)
+                init = self.scope.code.worker_init_fn
+                if init and epoch.settings.threaded and not self._initialised:
+                    self.activity = lambda: "in worker_init_fn"
+                    init(self.number)
+                self._initialised = True
+                self._opened = None  # the last epoch's iterator ends before the next one starts
+                self._opened = opener(self)
+            self._failure = None
+        except BaseException as error:
+            self._failure, self.failure_raised = error, False
+
+    def run(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+        """Runs one part of a batch."""
+        self.raise_start_failure()
+        try:
+            with self._annotating_errors():
+                return function(self, self._opened, *arguments)
+        finally:
+            self.activity = lambda: "between batches"  # the last one may refer to the batch
+
+    def raise_start_failure(self) -> None:
+        if self._failure is not None:
+            self.failure_raised = True
+            raise self._failure
+
     def reseed(self, epoch: Epoch, *position: int | str) -> None:
-        self.scope.restart_randomness(derive_seed(epoch.key, *position))
+        """With `seed=`, makes the draws that follow depend on `position` alone."""
+        if epoch.settings.seed is not None:
+            self.scope.restart_randomness(derive_seed(epoch.key, *position))
 
     def check_stopping(self) -> None:
         if self.stopping:
             raise Interrupted
 
+    def collate(self, samples: Any, staging: Staging | None) -> tuple[Any, float]:
+        """Returns the batch, and the seconds that it took."""
+        self.activity, start = lambda: "in collate_fn", perf_counter()
+        with profiled("collate"):
+            batch = collate_into(staging, self.scope.code.collate_fn, samples)
+        return batch, perf_counter() - start
+
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Leaves an error its type and traceback, and notes where it happened."""
+    def _annotating_errors(self) -> Iterator[None]:
+        """Adds a note with the worker and its activity. An error keeps its type and traceback."""
         try:
             yield
         except Exception as error:
@@ -100,40 +114,7 @@ class Worker:
                 add_remedy(error, self.scope.handles)
             raise
 
-    def collate(self, samples: Any, loaded: Loaded, staging: Staging | None) -> None:
-        """Puts the batch into `loaded`. With `staging`, it shares no memory with the dataset."""
-        collate_fn, start = self.scope.code.collate_fn, perf_counter()
-        self.doing = lambda: "in collate_fn"
-        outer, current.new_storage = current.new_storage, staging.storage if staging else None
-        try:
-            with profiled("collate"):
-                loaded.batch = collate_fn(samples)
-                if staging and (collate_fn is not default_collate or staging.needs_keep):
-                    loaded.batch = staging.keep(loaded.batch)
-        finally:
-            current.new_storage = outer
-        loaded.seconds["collate"] = perf_counter() - start
 
-
-def part(run: Callable[..., Any], *arguments: Any, worker: int | None = None) -> Part:
-    """A part that calls `run(worker, *arguments)`."""
-    return Part(partial(_run_part, run, arguments), worker)
-
-
-def _run_part(run: Callable[..., Any], arguments: tuple[Any, ...], worker: Worker) -> Any:
-    if worker.failure is not None:
-        worker.failure_raised = True
-        raise worker.failure
-    try:
-        with worker.explaining():
-            return run(worker, *arguments)
-    finally:
-        worker.doing = _idle  # which lets go of the batch
-
-
-def _idle() -> str:
-    return "between batches"
-
-
-def shorten(indices: Any) -> str:
-    return _SHORT.repr(indices)
+def part(function: Callable[..., object], *arguments: object, worker: int | None = None) -> Part:
+    """Makes a part that calls `function(worker, what Route.open returned, *arguments)`."""
+    return Part(lambda runner: runner.run(function, arguments), worker)

@@ -20,7 +20,7 @@ from ..vision.decoding import Options
 from ..vision.picture import open_source
 from ..vision.plan import Plan
 from ..vision.rows import RowMaker
-from .base import name_sample
+from .records import name_sample
 
 _FOLDERS = {
     "threadloader.datasets.folder.ImageFolder",
@@ -39,36 +39,40 @@ FUSE_ADVICE = (
 
 
 class Kind(Enum):
-    FILES = auto()
-    PIXELS = auto()
-    TENSORS = auto()
-    OPAQUE = auto()
+    FILES = auto()  # image files
+    PIXELS = auto()  # images in one uint8 array
+    TENSORS = auto()  # a TensorDataset
+    UNKNOWN = auto()  # only its own __getitem__ can load a sample
 
 
 @dataclass(frozen=True, eq=False)
-class Leaf:
-    """A dataset that is neither a Subset nor a ConcatDataset."""
+class InnerDataset:
+    """A dataset that is neither a Subset nor a ConcatDataset, with what is known about it."""
 
     dataset: Any
-    kind: Kind
+    kind: Kind = Kind.UNKNOWN
     plan: Plan = Plan(())
     pixels: np.ndarray | None = None  # (N, H, W) or (N, H, W, 3)
     options: Options = Options()
-    obstacle: str = ""  # why it is opaque
+    obstacle: str = ""  # why its kind is UNKNOWN
     advice: str = ""
 
     @property
+    def has_images(self) -> bool:
+        return self.kind in (Kind.FILES, Kind.PIXELS)
+
+    @property
     def target_transform(self) -> Any:
-        return None if self.kind in (Kind.TENSORS, Kind.OPAQUE) else self.dataset.target_transform
+        return self.dataset.target_transform if self.has_images else None
 
     @cached_property
     def row_maker(self) -> RowMaker | None:
-        """If the kernel can write this dataset's images straight into a batch."""
+        """What writes this dataset's images straight into a batch, or None if nothing can."""
         size = None if self.pixels is None else (self.pixels.shape[2], self.pixels.shape[1])
         return RowMaker.of(self.plan, self.options, size)
 
     def record(self, index: Any) -> tuple[Any, Any]:
-        """The path or the pixels, and the target before its transform."""
+        """Returns the path or the pixels, and the target before its transform."""
         if self.pixels is None:
             path, target = self.dataset.samples[index]
             return os.fsdecode(path), target
@@ -76,8 +80,8 @@ class Leaf:
         return self.pixels[index], int(target) if self.pixels.ndim == 3 else target
 
     def sample(self, index: Any, outer_index: Any) -> Any:
-        """What `dataset[index]` gives."""
-        if self.kind in (Kind.TENSORS, Kind.OPAQUE):
+        """Returns what `dataset[index]` would. Errors name `outer_index`, which the user knows."""
+        if not self.has_images:
             return self.dataset[index]
         source, target = self.record(index)
         name = name_sample(outer_index, source if self.pixels is None else None)
@@ -89,52 +93,52 @@ def is_unmodified(dataset: Any, kind: type) -> bool:
     """Whether `dataset` is exactly a `kind`, and nobody has replaced how it reads a sample."""
     if type(dataset) is not kind or "__getitems__" in vars(dataset):
         return False
-    homes = [each.__module__ for each in kind.__mro__]
+    modules = [each.__module__ for each in kind.__mro__]
     readers = (getattr(kind, name, None) for name in ("__getitem__", "__getitems__"))
-    return all(_home(reader) in homes for reader in readers if reader is not None)
+    return all(_module_of(reader) in modules for reader in readers if reader is not None)
 
 
-def _home(function: Any) -> str | None:
+def _module_of(function: Any) -> str | None:
     return getattr(function, "__globals__", {}).get("__name__")
 
 
-def recognise(dataset: Any, plan_for: Callable[[Any, int], Plan]) -> Leaf:
+def recognise(dataset: Any, plan_for: Callable[[Any, int], Plan]) -> InnerDataset:
     kind = type(dataset)
     name = f"{kind.__module__}.{kind.__qualname__}"
 
-    def opaque(obstacle: str, advice: str = FUSE_ADVICE) -> Leaf:
-        return Leaf(dataset, Kind.OPAQUE, obstacle=obstacle, advice=advice)
+    def unknown(obstacle: str, advice: str = FUSE_ADVICE) -> InnerDataset:
+        return InnerDataset(dataset, obstacle=obstacle, advice=advice)
 
     if is_unmodified(dataset, TensorDataset):
         if all(map(_is_plain, dataset.tensors)):
-            return Leaf(dataset, Kind.TENSORS)
-        return opaque("the TensorDataset holds something other than plain CPU tensors", "use those")
+            return InnerDataset(dataset, Kind.TENSORS)
+        obstacle = "the TensorDataset holds something other than plain CPU tensors"
+        return unknown(obstacle, "use those")
     if name not in _FOLDERS | _DIGITS | _CIFARS or not is_unmodified(dataset, kind):
-        return opaque(f"{kind.__qualname__} has its own way to load a sample")
+        return unknown(f"{kind.__qualname__} has its own way to load a sample")
     pixels, options = None, Options()
     if name in _FOLDERS:
         if not _loads_with_pillow(dataset):
-            return opaque(f"the {kind.__name__} has a loader of its own", "leave out loader=")
+            return unknown(f"the {kind.__name__} has a loader of its own", "leave out loader=")
         if name.startswith("threadloader."):
             options = Options(dataset.exif_orientation, dataset.reduced_decode)
     elif (pixels := _pixels_of(dataset.data, 3 if name in _DIGITS else 4)) is None:
-        return opaque(
-            f"the data of the {kind.__name__} is no longer uint8 images", "convert in its transform"
-        )
+        obstacle = f"the data of the {kind.__name__} is no longer uint8 images"
+        return unknown(obstacle, "convert in its transform")
     plan = plan_for(dataset.transform, 1 if name in _DIGITS else 3)
     if not plan.has_native_stage:
         steps = "; ".join(map(str, plan.stages)) or "there is none"
-        return opaque(
-            f"no step of the transform is native: {steps}", "use a Compose of known transforms"
-        )
+        obstacle = f"no step of the transform is native: {steps}"
+        return unknown(obstacle, "use a Compose of known transforms")
     if kernel.MISSING:
         kernel.warn_if_missing()
-        return opaque(kernel.MISSING, "build the kernel")
-    return Leaf(dataset, Kind.FILES if pixels is None else Kind.PIXELS, plan, pixels, options)
+        return unknown(kernel.MISSING, "build the kernel")
+    found = Kind.FILES if pixels is None else Kind.PIXELS
+    return InnerDataset(dataset, found, plan, pixels, options)
 
 
 def path_in(dataset: Any, index: Any) -> str | None:
-    """The file behind a sample of any dataset that is laid out like an ImageFolder."""
+    """Returns the file behind a sample of any dataset that is laid out like an ImageFolder."""
     names = {f"{kind.__module__}.{kind.__qualname__}" for kind in type(dataset).__mro__}
     return os.fsdecode(dataset.samples[index][0]) if names & _FOLDERS else None
 
@@ -152,7 +156,7 @@ def _loads_with_pillow(dataset: Any) -> bool:
     loaders = folder.default_loader, folder.pil_loader
     return (
         dataset.loader in loaders
-        and all(_home(loader) == folder.__name__ for loader in loaders)
+        and all(_module_of(loader) == folder.__name__ for loader in loaders)
         and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
 

@@ -1,0 +1,173 @@
+"""One epoch's batches: from the order, through the workers, to the training thread."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from ..engine.jobs import Job, Part
+from ..engine.profiling import profiled
+from ..engine.statistics import Counters
+from ..engine.window import Window
+from ..routes.base import Route, Work
+from ..routes.records import Loaded, Request
+from ..routes.worker import Worker
+from .order import Order
+from .skipping import SkipTracker
+from .workers import WorkerGroup
+
+END: Any = object()
+_NO_BATCH = -1  # the number of the request that stands for the sampler's own error
+
+
+class _BatchJob(Job):
+    """The job for one batch. With `error` it has no work, and raises that when it is due."""
+
+    def __init__(self, request: Request, work: Work, error: Exception | None = None) -> None:
+        super().__init__(work.parts)
+        self.request, self.runs_inline, self._finish = request, work.runs_inline, work.finish
+        self.receive: Callable[[], Any] | None = None  # set if its copy to the device has started
+        self._loaded: Loaded | None = None
+        self.errors.append(error)
+        if work.runs_inline:
+            self.run_here(Worker.for_training_thread())
+
+    def result(self) -> Loaded:
+        if self._loaded is None:
+            if self.error is not None:
+                raise self.error
+            self._loaded = self._finish(self.results)
+        return self._loaded
+
+
+class Prefetcher:
+    """Keeps the workers supplied with jobs, and delivers their batches. For the training thread."""
+
+    def __init__(self, route: Route, order: Order, group: WorkerGroup, counters: Counters) -> None:
+        self._route, self._order, self._group, self._counters = route, order, group, counters
+        self._settings, self._delivery = route.settings, route.epoch.delivery
+        self._skips = SkipTracker(counters.skipped, order.resumed_midway)
+        self._started = self._sampler_failed = False
+        self._uncommitted: list[int] = []  # batches that raised
+        self._taken = 0
+        self._starts = [Job([Part(route.begin, worker.number)]) for worker in group.workers]
+        self._depth = route.settings.prefetch_per_worker * len(group.workers)
+        self._window = Window[_BatchJob](
+            group.pool, route.settings.in_order, route.settings.timeout, order.position.next_worker
+        )
+
+    def start(self) -> None:
+        """Starts the epoch on each worker, and submits the first jobs."""
+        if self._group.watch:
+            self._group.watch.start()
+        for worker in self._group.workers:
+            worker.prepare_pipe(self._route.epoch)
+        for job in self._starts:
+            self._group.pool.submit(job)
+        if not self._settings.threaded:
+            self._raise_start_failure()
+        self._fill(self._depth)
+        self._started = True
+
+    def next(self) -> Any:
+        """Returns the next batch, or END."""
+        while job := self._wait():
+            self._window.remove(job)
+            self._taken += 1
+            self._fill(self._depth)
+            if self._commit(job).has_batch:
+                return self._deliver(job)
+        self._end()
+        return END
+
+    def is_empty(self) -> bool:
+        """Whether a resumed epoch has no batch left."""
+        if not (self._order.position.streams or self._settings.on_error == "skip"):
+            return not (len(self._window) or self._order.has_more())
+        while job := self._wait():
+            try:
+                if job.error is not None or job.result().has_batch:
+                    return False
+            except Exception:  # it is raised again when that batch is due
+                return False
+            self._window.remove(job)
+            self._commit(job)
+            self._fill(self._depth)
+        return True
+
+    def drain(self) -> None:
+        """Lets persistent workers finish their jobs, as torch's do: it moves their generators."""
+        self._window.drain()
+
+    def _fill(self, depth: int) -> None:
+        """Submits jobs until `depth` are under way, or the epoch has no more."""
+        while len(self._window) < depth and (worker := self._window.next_worker()) is not None:
+            if (job := self._make_job(worker)) is None:
+                return
+            self._window.submit(job)
+
+    def _make_job(self, worker: int) -> _BatchJob | None:
+        """Turns the next indices into a job. An error waits its turn, so no batch is lost to it."""
+        try:
+            taken = None if self._sampler_failed else self._order.next()
+        except Exception as error:
+            if not self._started and not len(self._window):
+                raise  # from iter(loader), as torch's would
+            self._sampler_failed = True
+            return _BatchJob(Request(_NO_BATCH, None, worker), Work([]), error)
+        if taken is None:
+            return None
+        request = Request(*taken, worker)
+        try:
+            return _BatchJob(request, self._route.work(request))
+        except Exception as error:
+            return _BatchJob(request, Work([]), error)
+
+    def _wait(self) -> _BatchJob | None:
+        with profiled("wait"):
+            self._fill(1)  # without workers, this is where a batch is made
+            return self._window.next()
+
+    def _commit(self, job: _BatchJob) -> Loaded:
+        """Records the job in the position and the statistics. One that raises is recorded only
+        once the loop has gone on, so that a run resumed after the error meets that batch again."""
+        request, counters = job.request, self._counters
+        if request.number != _NO_BATCH:
+            self._uncommitted.append(request.number)
+        loaded = job.result()
+        self._skips.record(loaded)
+        while self._uncommitted:
+            self._order.mark_delivered(self._uncommitted.pop())
+        if loaded.stream_state is not None:
+            self._order.position.advance_stream(request.worker, loaded.stream_state)
+        if loaded.stream_ended:
+            self._window.retire(request.worker)
+        counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
+        if self._group.watch and self._taken.bit_count() == 1:  # ever more rarely
+            self._group.watch.check()
+        return loaded
+
+    def _deliver(self, job: _BatchJob) -> Any:
+        """Returns the batch on its device, and starts to copy the next one if that is ready."""
+        start = perf_counter()
+        with profiled("transfer"):
+            batch = (job.receive or self._delivery.send(job.result().batch))()
+            if self._delivery.sends_ahead and (following := self._window.ready()):
+                with suppress(Exception):  # it is raised again when that batch is due
+                    if following.receive is None and following.result().size:
+                        following.receive = self._delivery.send(following.result().batch)
+        self._counters.stages["transfer"] += perf_counter() - start
+        return batch
+
+    def _end(self) -> None:
+        for job in self._starts:
+            self._window.finish(job)
+        if self._group.watch:
+            self._group.watch.check()
+        self._skips.end_epoch()
+        self._raise_start_failure()
+
+    def _raise_start_failure(self) -> None:
+        for worker in self._group.workers:
+            if not worker.failure_raised:
+                worker.raise_start_failure()

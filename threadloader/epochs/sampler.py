@@ -1,0 +1,45 @@
+"""Reads and restores what decides a sampler's order."""
+
+import copy
+from typing import Any
+
+from ..isolation.generators import is_generator
+from ..snapshots import is_stateful, snapshot_of
+
+
+class SamplerState:
+    """The state_dict(), epoch and random generators of a sampler and the samplers inside it."""
+
+    def __init__(self, sampler: Any, loader_generator: object) -> None:
+        chain: list[Any] = []
+        while sampler is not None and all(sampler is not each for each in chain):
+            chain.append(sampler)
+            names = getattr(sampler, "__dict__", {})
+            sampler = names.get("sampler", names.get("batch_sampler"))
+        self.stateful: Any = next(filter(is_stateful, chain), None)
+        self._with_epoch: Any = next(filter(_counts_epochs, chain), None)
+        held = (value for each in chain for value in getattr(each, "__dict__", {}).values())
+        owned = filter(is_generator, [loader_generator, *held])
+        self.generators = list({id(each): each for each in owned}.values())
+
+    @property
+    def epoch(self) -> int | None:
+        return getattr(self._with_epoch, "epoch", None)
+
+    def set_epoch(self, epoch: int | None) -> None:
+        if self._with_epoch is not None and epoch is not None:
+            self._with_epoch.set_epoch(epoch)
+
+    def snapshot(self) -> Any:
+        try:
+            return None if self.stateful is None else snapshot_of(self.stateful)
+        except Exception:  # torch's loader never asks, so it must not matter; a replay serves
+            return None
+
+    def load(self, state: Any) -> None:
+        if self.stateful is not None and state is not None:
+            self.stateful.load_state_dict(copy.deepcopy(state))
+
+
+def _counts_epochs(sampler: Any) -> bool:
+    return hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int

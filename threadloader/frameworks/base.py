@@ -1,0 +1,29 @@
+"""The interface between the loader and the patches for Lightning and Accelerate."""
+
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch.utils import data
+
+from ..epochs.control import EpochControl
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class ControlledLoader(data.DataLoader[T_co]):
+    """The base of threadloader's DataLoader, with all that a patch may use beyond torch's."""
+
+    @cached_property
+    def _epoch_control(self) -> EpochControl:
+        """Made at first use, since a subclass's constructor may skip ours."""
+        return EpochControl()
+
+    def _with_arguments_of(self, template: data.DataLoader[Any]) -> "ControlledLoader[Any]":
+        """Returns a new loader with this one's options, and torch's arguments from `template`."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return super().__len__() - self._epoch_control.batches_to_skip

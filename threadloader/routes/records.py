@@ -1,0 +1,55 @@
+"""The values that pass between an epoch and its route."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..batches.delivery import Delivery
+from ..settings import Settings
+
+
+class Epoch(NamedTuple):
+    """What is fixed for the length of an epoch."""
+
+    settings: Settings
+    key: int  # seeds the native routes' draws by position, and with `seed=` the user's too
+    delivery: Delivery
+    pipe_seed: int | None  # what a DataPipe shuffles with, alike on all workers and ranks
+    rank: int
+    world_size: int
+    saved_streams: list[dict[str, Any]]  # where each worker resumes an iterable dataset
+
+
+class Request(NamedTuple):
+    number: int  # of the batch in its epoch
+    indices: Any  # a list, or one index without batching
+    worker: int  # the one that torch would give this batch to
+
+
+class Failure(NamedTuple):
+    """A sample that `on_error="skip"` left out."""
+
+    offset: int  # in the batch
+    sample: Any
+    path: str | None
+    error: Exception
+
+
+@dataclass
+class Loaded:
+    """The outcome of a request."""
+
+    batch: Any = None
+    size: int = 0  # samples in the batch
+    failures: list[Failure] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    stream_ended: bool = False  # this worker's stream has nothing after this
+    stream_state: dict[str, Any] | None = None
+
+    @property
+    def has_batch(self) -> bool:
+        """Also true of an empty batch that the sampler asked for."""
+        return bool(self.size or not (self.failures or self.stream_ended))
+
+
+def name_sample(index: Any, path: str | None) -> str:
+    return f"{path} (index {index})" if path else f"the sample at index {index!r}"
