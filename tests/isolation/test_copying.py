@@ -240,6 +240,55 @@ def test_many_small_arrays_count_as_bulk():
     assert twin.scratch.base is None
 
 
+class Clip(Samples):
+    def __init__(self, frames, shared):
+        super().__init__(2, frames=[(f"{n}.jpg", n) for n in range(frames)], shared=shared)
+        self.calls = [0]
+
+    def __getitem__(self, index):
+        return bump(self.calls, 0), self.shared.step(), self.frames[index][1]
+
+
+def test_datasets_in_a_long_list_are_copied_when_they_are_used():
+    def make():
+        shared = Slotted()
+        return ConcatDataset([Clip(2, shared) for _ in range(12_000)]), {"sampler": [*range(9)] * 3}
+
+    assert_matches_fork(make)
+    assert len(Survey({"dataset": make()[0]}, False, 8, may_defer=True).copied) < 20
+
+
+def test_so_are_those_in_a_long_dict():
+    def make():
+        step = Slotted()
+        parts = {
+            n: Samples(1, lambda s, _: bump(s.n, 0) + step.step(), n=[0]) for n in range(20_000)
+        }
+        return Samples(12, lambda s, index: s.parts[index % 3][0] + s.parts.get(7)[0], parts=parts)
+
+    assert_matches_fork(make, epochs=1)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: [(str(n), n) for n in range(1300)],
+        lambda: [{"box": [n]} for n in range(1300)],
+        lambda: [np.zeros(1) for _ in range(300)],
+    ],
+)
+def test_the_work_of_copying_is_bounded_whatever_the_shape(rows):
+    dataset = ConcatDataset([Samples(1, rows=rows()) for _ in range(100)])
+    assert len(Survey({"dataset": dataset}, False, 8).copied) < 12_000
+
+
+def test_a_transform_is_copied_although_data_has_used_up_the_budget():
+    records = [[{"box": [n]} for n in range(2000)] for _ in range(20)]
+    original = Samples(1, records=records, a=[[[[[[Slotted()]]]]]])
+    twin, _ = copied(original)
+    assert twin.a[0][0][0][0][0][0] is not original.a[0][0][0][0][0][0]
+
+
 def test_cycles_and_long_chains():
     head = node = Samples(1)
     for _ in range(5000):

@@ -1,16 +1,17 @@
+import multiprocessing
+import os
 import signal
 import sqlite3
 import warnings
 
+import cv2
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import Subset
 
 from tests.loaders import Samples, draw
 from threadloader import DataLoader
-
-DATABASE = None
-DATASET = Samples(2)
 
 
 def run(dataset, **options):
@@ -32,29 +33,67 @@ def test_a_generator_made_early(workers):
         list(DataLoader(Samples(2, lines=(line for line in "ab")), num_workers=workers))
 
 
-def test_setting_an_attribute_on_the_original_dataset():
-    def tag(worker):
-        DATASET.worker = worker
-
-    with pytest.warns(UserWarning, match="tag sets an attribute of the global DATASET"):
-        run(DATASET, worker_init_fn=tag)
-
-
-def test_a_connection_opened_early():
-    dataset = Samples(4, lambda s, _: s.db.execute("select 1").fetchone(), db=sqlite3.connect(""))
+def test_a_connection_that_cannot_be_opened_again():
+    database = sqlite3.connect("")
+    database.create_function("one", 0, lambda: 1)
+    dataset = Samples(4, lambda s, _: s.db.execute("select one()").fetchone(), db=database)
     with pytest.warns(UserWarning, match="dataset.db"), pytest.raises(sqlite3.Error) as caught:
         run(dataset)
     notes = " ".join(caught.value.__notes__)
     assert "check_same_thread" in notes and "dataset.db" in notes
 
 
-def test_state_in_a_global():
-    def connect(worker):
-        global DATABASE
-        DATABASE = worker
+def test_a_counter_that_workers_also_read():
+    calls = 0
 
-    with pytest.warns(UserWarning, match="connect assigns to the outer variable DATABASE"):
-        run(Samples(2), worker_init_fn=connect)
+    def load(dataset, index):
+        nonlocal calls
+        calls += 1
+        return calls
+
+    with pytest.warns(UserWarning, match="variable calls in .*load.*attribute of the dataset"):
+        run(Samples(4, load))
+    assert calls == 4
+
+
+def set_device(worker):
+    os.environ["THREADLOADER_TEST"] = str(worker)
+
+
+@pytest.mark.parametrize(
+    "load, named",
+    [
+        (lambda *_: os.chdir(".") or 0, "chdir"),
+        (lambda *_: torch.set_default_dtype(torch.float32) or 0, "set_default_dtype"),
+        (lambda *_: torch.default_generator.manual_seed(1) and 0, "torch.manual_seed"),
+        (lambda *_: np.random.seed(os.getpid()) or 0, "getpid"),
+        (lambda *_: len(multiprocessing.current_process()._identity), "current_process"),
+        (lambda *_: cv2.randu(np.zeros(1), 0, 1), "setRNGSeed"),
+        (lambda *_: set_device(0) or os.environ.get("THREADLOADER_TEST"), "THREADLOADER_TEST"),
+    ],
+)
+def test_code_that_takes_a_worker_for_a_process(load, named, monkeypatch):
+    monkeypatch.setenv("THREADLOADER_TEST", "")
+    with pytest.warns(UserWarning, match=named):
+        iter(DataLoader(Samples(4, load), num_workers=2))
+
+
+def test_harmless_uses_of_the_process_get_no_warning(monkeypatch):
+    class Reopens(Samples):
+        pid = None
+
+        def __getitem__(self, index):
+            if self.pid != os.getpid():
+                self.pid = os.getpid()
+                open(__file__).close()
+            return os.getpid()
+
+        def download(self):
+            os.chdir(".")
+
+    monkeypatch.setenv("THREADLOADER_TEST", "")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert run(Reopens(2), worker_init_fn=set_device) == [os.getpid()] * 2
 
 
 def test_signal_in_a_worker():

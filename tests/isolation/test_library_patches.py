@@ -2,17 +2,19 @@
 
 import sqlite3
 import time
+import types
 import zipfile
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from tests.loaders import Samples, assert_matches_fork
+from tests.loaders import Samples, assert_matches_fork, run_script
 from threadloader import DataLoader
 
 COUNT = 48
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:threadloader.isolation")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
 
 def payload(index):
@@ -138,3 +140,47 @@ def test_a_worker_cannot_switch_off_opencvs_threads_for_the_program():
     list(DataLoader(Samples(4), num_workers=2, worker_init_fn=lambda _: cv2.setNumThreads(0)))
     assert cv2.getNumThreads() == 3
     cv2.setNumThreads(before)
+
+
+def test_scipy_may_be_imported_on_a_worker():
+    pytest.importorskip("scipy")
+    source = """
+        import numpy, torch
+        from threadloader import DataLoader
+
+        def draw(samples):
+            from scipy import stats
+            state = numpy.random.get_state()
+            drawn = stats.norm.rvs()
+            numpy.random.set_state(state)
+            return drawn == numpy.random.randn()
+
+        print(*DataLoader(range(1), num_workers=1, collate_fn=draw))
+    """
+    assert run_script(source) == "True\n"
+
+
+@pytest.mark.parametrize("backend", ["cuda", "xpu"])
+def test_a_worker_cannot_seed_an_accelerator(backend, monkeypatch):
+    module, reached = getattr(torch, backend), []
+    monkeypatch.setattr(module.random, "_lazy_call", lambda *_, **__: reached.append(1))
+
+    def seed_all(worker):
+        module.manual_seed(1), module.manual_seed_all(1), module.seed(), module.seed_all()
+        module.set_rng_state(torch.zeros(1)), module.set_rng_state_all([torch.zeros(1)])
+
+    list(DataLoader(Samples(2), num_workers=2, worker_init_fn=seed_all))
+    assert not reached
+    seed_all(0)
+    assert len(reached) == 6
+
+
+def test_nor_one_that_a_vendor_has_plugged_in(monkeypatch):
+    plugin, seeds = types.ModuleType("npu"), []
+    plugin.is_available, plugin.manual_seed_all = lambda: True, lambda seed: seeds.append(seed)
+    monkeypatch.setattr(torch, "npu", plugin, raising=False)
+    list(
+        DataLoader(Samples(2), num_workers=2, worker_init_fn=lambda n: torch.npu.manual_seed_all(n))
+    )
+    plugin.manual_seed_all(7)
+    assert seeds == [7]

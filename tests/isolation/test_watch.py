@@ -1,3 +1,4 @@
+import threading
 import warnings
 from types import SimpleNamespace
 
@@ -13,17 +14,17 @@ def run(dataset):
     return list(DataLoader(dataset, num_workers=2))
 
 
-def test_a_file_opened_on_the_class():
-    class Lazy(Samples):
-        file = None
+def test_a_file_that_a_worker_puts_into_a_shared_container():
+    files, lock = {}, threading.Lock()
 
-        def __getitem__(self, index):
-            Lazy.file = Lazy.file or open(__file__)  # noqa: SIM115
-            return index
+    def load(dataset, index):
+        with lock:
+            files.setdefault("log", open(__file__)).close  # noqa: B018, SIM115
+        return index
 
-    with pytest.warns(UserWarning, match="Lazy.file was opened on the class"):
-        run(Lazy(4))
-    Lazy.file.close()
+    with pytest.warns(UserWarning, match="an open file into the variable files"):
+        next(iter(DataLoader(Samples(1, load), num_workers=2)))
+    files["log"].close()
 
 
 def edit_row(dataset, index):
@@ -59,6 +60,36 @@ def test_editing_big_data_in_place(data, edit):
         run(Samples(8, edit, data=data()))
 
 
+def halve(record):
+    record["box"][0] /= 2
+
+
+@pytest.mark.parametrize(
+    "data, edit",
+    [
+        (lambda: [{"box": [2.0]} for _ in range(70_000)], halve),
+        (lambda: {n: {"box": np.ones(2)} for n in range(3000)}, halve),
+        (lambda: [SimpleNamespace(tags=[1, 2]) for _ in range(3000)], lambda r: r.tags.reverse()),
+        (lambda: np.zeros((3000, 7000), np.uint8), lambda row: row[5:6].fill(1)),
+        (lambda: [np.ones(9000) for _ in range(1500)], lambda row: np.negative(row, out=row)),
+    ],
+)
+def test_editing_one_record_among_thousands(data, edit):
+    dataset = Samples(8, lambda s, i: (i == 7 and edit(s.data[1237]), i)[1], data=data())
+    with pytest.warns(UserWarning, match=r"dataset.data.* changed"):
+        run(dataset)
+
+
+def test_code_that_edits_nothing_pays_for_no_full_check(monkeypatch):
+    def load(dataset, index):
+        sample = {}
+        sample["box"] = dataset.data[index]["box"]
+        return sample
+
+    monkeypatch.setattr("threadloader.isolation.watch.full_checksum", None)
+    assert len(run(Samples(8, load, data=[{"box": [2.0]} for _ in range(3000)]))) == 8
+
+
 def test_editing_a_list_in_a_dataframe():
     frame = pytest.importorskip("pandas").DataFrame({"a": [[] for _ in range(8)]})
     with pytest.warns(UserWarning, match="dataset.frame changed"):
@@ -75,4 +106,4 @@ def test_data_that_is_only_read_raises_no_alarm():
     }
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="threadloader")
-        assert len(run(Samples(9, **data))) == 9
+        assert len(run(Samples(9, lambda s, i: [i].pop(), **data))) == 9

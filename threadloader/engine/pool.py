@@ -15,6 +15,7 @@ from itertools import count
 from time import monotonic
 from typing import NamedTuple
 
+from ..isolation.forking import fork_gate, register_fork_hooks
 from . import shutdown
 from .jobs import Interrupted, Job, Worker
 from .pacing import ON_DEMAND
@@ -161,6 +162,7 @@ class Pool:
         self._winding_down = False
         if len(self._threads) < len(self.workers) and not self.stopped:
             _pools_to_stop_at_exit().add(self)
+            register_fork_hooks()
             for number in sorted(set(range(len(self.workers))) - set(self._threads)):
                 name = f"threadloader-{number}"
                 thread = threading.Thread(None, self._serve, name, [number], daemon=True)
@@ -205,7 +207,8 @@ class Pool:
             if task is None:
                 del self._threads[number]
                 return False
-        seconds = task.job.run(task.part, self.workers[number], BaseException)
+        with fork_gate:
+            seconds = task.job.run(task.part, self.workers[number], BaseException)
         with self._lock:
             del self._running[number]
             self._stalled.discard(number)

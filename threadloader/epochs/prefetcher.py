@@ -144,7 +144,7 @@ class Prefetcher:
             self._window.retire(request.worker)
         counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
         if self._group.watch and self._taken.bit_count() == 1:  # ever more rarely
-            self._group.watch.check()
+            self._group.watch.check(is_last=False)
         return loaded
 
     def _deliver(self, job: _BatchJob) -> Any:
@@ -163,7 +163,7 @@ class Prefetcher:
         for job in self._starts:
             self._window.finish(job)
         if self._group.watch:
-            self._group.watch.check()
+            self._group.watch.check(is_last=True)
         self._skips.end_epoch()
         self._raise_start_failure()
 

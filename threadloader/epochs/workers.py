@@ -21,7 +21,8 @@ class WorkerGroup:
         if count == 0:
             scopes = [inline_scope(code, seeded=isolates and settings.seeded)]
         elif isolates and isolation != "none":
-            scopes, self.watch = isolated_scopes(code, count, base_seed, isolation == "deep")
+            deep = isolation == "deep"
+            scopes, self.watch = isolated_scopes(code, count, base_seed, deep, settings.seeded)
         else:
             # Without worker info, every further worker would repeat the whole stream.
             count = 1 if settings.iterable else count

@@ -2,33 +2,63 @@
 
 import copy
 import functools
+import sqlite3
+import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import kinds
+from . import kinds, sqlite
+from .bytecode import with_suffix
+from .caches import UNCOPYABLE, private_cache
 from .memory import root_of
+from .on_demand import OnDemandDict, OnDemandList
 from .patching import stand_in_for
 from .random_patches import ThreadRandomState
-from .survey import How, Survey
+from .survey import How, Path, Survey
+from .user_code import is_user_function, wrapped_functions
+
+# Their objects may be shared among workers although they cannot be copied.
+_DATA_PACKAGES = {"builtins", "datetime", "numpy", "pandas", "pathlib", "pyarrow", "re", "torch"}
 
 
 class Copy:
-    """`copy[original]` is the worker's version of an object. Keep it as long as you use those."""
+    """One worker's copy: `copy[original]` is its version of an object."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        self._twins: dict[int, Any] = {}
+    def __init__(
+        self,
+        survey: Survey,
+        suffix: str = "",
+        watch: Callable[[Path, Any], None] = lambda path, value: None,
+        parent: "Copy | None" = None,
+        twins: dict[int, Any] | None = None,
+    ) -> None:
+        """Copies what the survey has chosen.
+
+        Args:
+            suffix: ends the names of the worker's own globals.
+            watch: is told of shared data that turns up later, in a cache or a deferred dataset.
+            parent, twins: for such later finds, the worker's main copy and the copies to add to.
+        """
+        self._survey, self._suffix, self._watch, self._parent = survey, suffix, watch, parent
+        self._twins: dict[int, Any] = {} if twins is None else twins
         self._memory: dict[int, Any] = {}
-        self._deepcopy_memo: dict[int, Any] = {}
+        self._deepcopy_memo: dict[int, Any] = (
+            parent._deepcopy_memo if twins is not None and parent else {}
+        )
+        self._finalised: list[Any] = parent._finalised if parent else []
+        self._connections: list[sqlite3.Connection] = parent._connections if parent else []
         shells = []
         for key, (original, how) in survey.copied.items():
+            if how is How.SHALLOW and type(original) in (dict, list, set):
+                self._twins[key] = original.copy()
+                continue
             base: Any = kinds.copyable_base(type(original)) if how is How.STRUCTURE else None
             if base is None:
                 self._twins[key] = self._copy_whole(original, how)
@@ -36,16 +66,25 @@ class Copy:
                 with suppress(TypeError):  # a type that only its own constructor can make
                     self._twins[key] = base.__new__(type(original))
                     shells.append((original, self._twins[key], base))
-        finalised = [twin for _, twin, _ in shells if hasattr(type(twin), "__del__")]
-        if finalised:
-            weakref.finalize(self, _disarm, finalised)
+        self._finalised += (twin for _, twin, _ in shells if hasattr(type(twin), "__del__"))
         for original, twin, _ in shells:
-            self._fill_attributes(original, twin)
+            if type(original) not in (dict, list):
+                self._fill_attributes(original, twin)
         for original, twin, base in shells:  # second, since hashing a key may need its attributes
             self._fill_items(original, twin, base)
-        for key, (original, how) in survey.copied.items():
-            for place, item in enumerate(original.flat) if how is How.OBJECTS else ():
-                self._twins[key][np.unravel_index(place, original.shape)] = self[item]
+        for original in survey.object_arrays:
+            for place, item in enumerate(original.flat):
+                self._twins[id(original)][np.unravel_index(place, original.shape)] = self[item]
+
+    def release(self) -> None:
+        """Ends the copy as a worker process would end: connections close, and no __del__ runs."""
+        while self._connections:
+            self._connections.pop().close()
+        while self._finalised:
+            _disarm(self._finalised.pop())
+        self._twins.clear()
+        self._memory.clear()
+        self._deepcopy_memo.clear()
 
     def __getitem__(self, value: Any) -> Any:
         if type(value) in kinds.ATOMS:
@@ -55,12 +94,18 @@ class Copy:
             if stand_in_for(value) is not value:
                 return stand_in_for(value)
             if key not in self._survey.seen:
-                return value
+                return self._parent[value] if self._parent else value
             self._twins[key] = value  # what a cycle through immutable objects finds meanwhile
             self._twins[key] = self._rebuild(value)
         return self._twins[key]
 
     def _copy_whole(self, original: Any, how: How) -> Any:
+        if how is How.ON_DEMAND:
+            path = self._survey.deferred[id(original)]
+            kind: Any = OnDemandList if type(original) is list else OnDemandDict
+            return kind(original, functools.partial(self._copy_deferred, path))
+        if how is How.SQLITE:
+            return self._reopen(original)
         if how is How.GLOBAL_GENERATOR:
             return ThreadRandomState()
         if how is How.ARRAY:
@@ -99,6 +144,46 @@ class Copy:
         except Exception:  # such as an iterator over a generator
             self._survey.uncopied.add(id(original))
             return original
+
+    def _reopen(self, original: Any) -> Any:
+        if isinstance(original, sqlite3.Cursor):
+            return sqlite.copy_cursor(original, self._reopen(original.connection))
+        if id(original) not in self._twins:
+            recipe = self._survey.databases[id(original)]
+            assert recipe is not None
+            self._twins[id(original)] = twin = sqlite.reopen(original, recipe)
+            kinds.instance_dict(twin).update(kinds.instance_dict(original))
+            self._connections.append(twin)
+        return self._twins[id(original)]
+
+    def _copy_deferred(self, path: Path, dataset: Any) -> Any:
+        if id(dataset) not in self._twins:
+            long_lists = self._survey.copy_long_lists
+            survey = Survey({}, long_lists, parent=self._survey, known=self._twins)
+            survey.add((path, "[{}]", "..."), dataset)
+            twin = self._extend(survey, dataset, self._twins)
+            self._twins[id(dataset)] = self._twins[id(twin)] = twin
+        return self._twins[id(dataset)]
+
+    def _copy_result(self, name: str, result: Any) -> Any:
+        """Of a cached function."""
+        if type(result) in kinds.ATOMS:
+            return result
+        survey = Survey({f"a result of {name}": result}, False, parent=self._survey)
+        shared = (type(each) for key, each in survey.seen.items() if key not in survey.copied)
+        is_opaque = (
+            not kinds.copyable_base(kind) and kinds.package_of(kind) not in _DATA_PACKAGES
+            for kind in shared
+        )
+        return (
+            UNCOPYABLE if survey.handles or any(is_opaque) else self._extend(survey, result, None)
+        )
+
+    def _extend(self, survey: Survey, value: Any, twins: dict[int, Any] | None) -> Any:
+        for path, data in survey.bulk:
+            self._watch(path, data)
+        with torch.inference_mode(False):
+            return Copy(survey, self._suffix, self._watch, self, twins)[value]
 
     def _copy_root(self, root: np.ndarray) -> np.ndarray:
         return self._once(id(root), lambda: root.copy("K"))
@@ -157,16 +242,26 @@ class Copy:
             twin = functools.partial(self[value.func], *self[value.args], **self[value.keywords])
             vars(twin).update(vars(value))
             return twin
-        if (
-            kind is functools._lru_cache_wrapper
-            and self[value.__wrapped__] is not value.__wrapped__
-        ):
-            return functools.lru_cache(**value.cache_parameters())(self[value.__wrapped__])
-        if kind in (types.MethodType, types.BuiltinMethodType):
-            owner = self[value.__self__]
-            if owner is not value.__self__:
-                is_python = kind is types.MethodType
-                return kind(value.__func__, owner) if is_python else getattr(owner, value.__name__)
+        if kind is kinds.CACHE:
+            function = self[value.__wrapped__]
+            if function is value.__wrapped__ and not _is_users_cache(value):
+                return value
+            name = getattr(value, "__name__", "a cache")
+            return private_cache(value, function, functools.partial(self._copy_result, name))
+        if kind is types.MethodType:
+            function, owner = self[value.__func__], self[value.__self__]
+            is_same = function is value.__func__ and owner is value.__self__
+            return value if is_same else kind(function, owner)
+        if kind is types.BuiltinMethodType and self[value.__self__] is not value.__self__:
+            return getattr(self[value.__self__], value.__name__)
+        if kind in (classmethod, staticmethod):
+            return kind(self[value.__func__])
+        if kind is property:
+            return property(self[value.fget], self[value.fset], value.fdel)
+        if kind is functools.cached_property:
+            twin = copy.copy(value)
+            twin.func = self[value.func]
+            return twin
         return value
 
     def _repoint(self, reference: Any) -> Any:
@@ -178,22 +273,45 @@ class Copy:
         return reference
 
     def _redirect(self, function: types.FunctionType) -> types.FunctionType:
-        """A closure over the dataset, or over a part of it, sees the worker's copy."""
-        cells, changed = list(function.__closure__ or ()), False
-        for position, cell in enumerate(cells):
-            with suppress(ValueError):  # an empty cell
-                if self[cell.cell_contents] is not cell.cell_contents:
-                    cells[position], changed = types.CellType(self[cell.cell_contents]), True
-        defaults = function.__defaults__ or ()
-        new_defaults = tuple(self[value] for value in defaults)
-        if not changed and all(new is old for new, old in zip(new_defaults, defaults, strict=True)):
+        """A clone that sees the worker's versions of its variables, if it has any."""
+        survey, code, cells = self._survey, function.__code__, function.__closure__ or ()
+        private = [id(cell) in survey.private_cells or self._has_copy(cell) for cell in cells]
+        renamed = survey.renamed.get((code, id(function.__globals__)))
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        if not (renamed or any(private) or any(self[each] is not each for each in defaults)):
             return function
-        twin = types.FunctionType(
-            function.__code__, function.__globals__, function.__name__, new_defaults, tuple(cells)
-        )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        vars(twin).update(vars(function))
+        if renamed and any(renamed):
+            code = with_suffix(code, self._suffix, *renamed)
+        new = [
+            cell
+            for cell, own in zip(cells, private, strict=True)
+            if own and id(cell) not in self._twins
+        ]
+        self._twins.update({id(cell): types.CellType() for cell in new})
+        closure = tuple(self._twins.get(id(cell), cell) for cell in cells)
+        twin = types.FunctionType(code, function.__globals__, function.__name__, None, closure)
+        self._twins[id(function)] = twin  # now, since its variables may lead back to it
+        for cell in new:
+            with suppress(ValueError):  # an empty cell
+                self._twins[id(cell)].cell_contents = self[cell.cell_contents]
+        twin.__defaults__ = tuple(self[value] for value in function.__defaults__ or ())
+        twin.__kwdefaults__ = {k: self[v] for k, v in (function.__kwdefaults__ or {}).items()}
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(twin, name, getattr(function, name))
+        vars(twin).update({name: self[value] for name, value in vars(function).items()})
         return twin
+
+    def _has_copy(self, cell: types.CellType) -> bool:
+        with suppress(ValueError):  # an empty cell
+            return self[cell.cell_contents] is not cell.cell_contents
+        return False
+
+
+def _is_users_cache(cache: Any) -> bool:
+    """Whether the program made it, around a function of its own or a library's."""
+    module = sys.modules.get(getattr(cache, "__module__", ""))
+    is_exported = getattr(module, getattr(cache, "__name__", ""), None) is cache
+    return any(map(is_user_function, wrapped_functions(cache))) or not is_exported
 
 
 @kinds.per_class
@@ -201,11 +319,9 @@ def _without_finaliser(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda self: None})
 
 
-def _disarm(twins: list[Any]) -> None:
-    """A worker process ends without running __del__. A copy's would close or delete what the
-    original still uses."""
-    for twin in twins:
-        try:
-            object.__setattr__(twin, "__class__", _without_finaliser(type(twin)))
-        except Exception:  # a class that forbids subclasses
-            kinds.instance_dict(twin).clear()
+def _disarm(twin: Any) -> None:
+    """Keeps a copy's __del__ from closing or deleting what the original still uses."""
+    try:
+        object.__setattr__(twin, "__class__", _without_finaliser(type(twin)))
+    except Exception:  # a class that forbids subclasses
+        kinds.instance_dict(twin).clear()

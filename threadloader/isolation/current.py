@@ -1,18 +1,36 @@
-"""What the patched functions consult. On a thread that is not a worker all of it is None."""
+"""Thread-local state that the patched functions read. On other threads than workers it is None."""
 
+import random
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from .streams import Streams
+import numpy as np
+import torch
+
+
+class RandomStreams(Protocol):
+    """A worker's three random generators. `streams.Streams` implements it."""
+
+    @property
+    def torch(self) -> torch.Generator: ...
+
+    @property
+    def python(self) -> random.Random: ...
+
+    @property
+    def numpy(self) -> np.random.RandomState: ...
+
+    def active(self) -> AbstractContextManager[None]: ...
 
 
 class _Current(threading.local):
-    streams: "Streams | None" = None
+    streams: RandomStreams | None = None  # also set inside the calls of a loader with `seed=`
     worker_info: Any = None
     helpers: dict[int, dict[str, Any]] | None = None  # vars(current) of the threads it has started
-    new_storage: Callable[[int], Any] | None = None  # stands in for shared memory
+    overrides: dict[Any, Any] | None = None  # the worker's values of what a process has only once
+    new_storage: Callable[[int], Any] | None = None  # allocates in place of shared memory
 
 
 current = _Current()

@@ -1,26 +1,25 @@
 """Finds the places where threads cannot match fork, and says what to do about each."""
 
-import dis
-import sysconfig
-import types
+import re
 import warnings
 from collections.abc import Iterator
-from functools import lru_cache
-from itertools import pairwise
-
-from torch.utils.data import Dataset
+from types import FunctionType
 
 from . import kinds
-from .survey import Survey, closure_of, spell
+from .bytecode import Action, accesses_in, names_in
+from .survey import Survey, spell
+from .variables import Variables
 
 _MOST_WARNINGS = 64
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 _OPEN_LAZILY = (
     "Keep it in an attribute of the dataset that is None until __getitem__, __iter__ or "
     "worker_init_fn opens it, and set that back to None after reading samples outside the loader"
 )
-_SQLITE = f"{_OPEN_LAZILY}. To share one connection instead, connect with check_same_thread=False."
+_SQLITE = (
+    "A connection with functions, collations or temporary tables of its own cannot be opened again "
+    f"for each worker. {_OPEN_LAZILY}. To share it instead, connect with check_same_thread=False."
+)
 _REMEDIES = {
     "SQLite objects created in a thread": f"Workers are threads. {_SQLITE}",
     "only works in main thread": "Workers are threads, which cannot call signal.signal(). Remove "
@@ -29,7 +28,21 @@ _REMEDIES = {
     "on each. Use a plain attribute: every worker has its own copy of the dataset.",
     "is already open in this process": "Workers are threads, and LMDB opens a path once in a "
     "process. Close the environment that was opened outside the loader, or let the dataset use it.",
+    "event loop is already running": "Workers are threads, and share an event loop that was made "
+    "before the loader started. Call asyncio.get_event_loop() or asyncio.run() in the sample.",
 }
+# Functions that change the whole process, and so under fork one worker alone.
+_PROCESS_WIDE = {
+    "chdir": "Use absolute paths.",
+    "set_default_dtype": "Pass dtype= where tensors are made.",
+    "set_default_tensor_type": "Pass dtype= where tensors are made.",
+    "default_generator.manual_seed": "Call torch.manual_seed(), which seeds the worker alone.",
+    "default_generator.set_state": "Call torch.set_rng_state(), which reaches the worker alone.",
+}
+_OPENCV_DRAWS = {("cv2", name) for name in ("randn", "randu", "randShuffle")}
+_USES_OF_AN_ID = re.compile(
+    "seed|rng|^Random|_identity|^(open|save|savez|write.*|imwrite|mk.*dirs?)$"
+)
 
 
 def add_remedy(error: BaseException, handles: list[str]) -> None:
@@ -41,77 +54,82 @@ def add_remedy(error: BaseException, handles: list[str]) -> None:
             error.add_note(remedy + early)
 
 
-def warn_of_shared_state(survey: Survey, workers: int) -> None:
-    handles = [(spell(path), description) for path, description in survey.handles]
-    handles += [
-        (spell(survey.iterators[key]), "an iterator")
-        for key in survey.uncopied & survey.iterators.keys()
-    ]
-    assigned = []
-    for function in _user_functions(survey):
-        read, written, edited = _outer_names(function.__code__)
-        place = function.__qualname__
-        outer = {name: function.__globals__.get(name) for name in read} | dict(closure_of(function))
-        for name, value in outer.items():
-            if description := kinds.describe_handle(value):
-                handles.append((f"the variable {name} in {place}", description))
-        assigned += [(place, name) for name in written if workers > 1]
-        for name in edited:
-            if id(outer[name]) in survey.copied:
-                warnings.warn(
-                    f"{place} sets an attribute of the global {name}, but each worker reads a copy "
-                    "of that object. Reach it through get_worker_info().dataset instead.",
-                    stacklevel=2,
-                )
-    for name, description in handles[:_MOST_WARNINGS]:
+def warn_of_shared_state(survey: Survey, variables: Variables, workers: int) -> None:
+    """Warns, before the first batch, of all that could make it differ from a forked worker's."""
+    for message in _handle_warnings(survey, workers):
+        warnings.warn(message, stacklevel=2)
+    for path in variables.policy.counters:
+        warnings.warn(
+            f"Workers both add to {spell(path)} and read it. They all share it, whereas processes "
+            "would each count on their own. For one value per worker, keep it in an attribute of "
+            "the dataset. If sharing is meant, guard it with a threading.Lock.",
+            stacklevel=2,
+        )
+    for message in _process_warnings(variables.functions, workers):
+        warnings.warn(message, stacklevel=2)
+
+
+def _handle_warnings(survey: Survey, workers: int) -> Iterator[str]:
+    uncopied = survey.uncopied & survey.iterators.keys()
+    handles = survey.handles + [(survey.iterators[key], "an iterator") for key in uncopied]
+    for path, description in handles[:_MOST_WARNINGS]:
         if description in kinds.ONE_SHOT:
-            warnings.warn(
-                f"{name} is {description} from before the loader started, which cannot be copied. "
-                "All workers and epochs use up the same one. Make it in __iter__ instead.",
-                stacklevel=2,
+            yield (
+                f"{spell(path)} is {description} from before the loader started, which cannot be "
+                "copied. All workers and epochs use up the same one. Make it in __iter__ instead."
             )
         elif workers > 1:
             remedy = _SQLITE if "sqlite" in description else f"{_OPEN_LAZILY}."
-            warnings.warn(
-                f"{name} is {description} from before the loader started. All workers share it and "
-                f"its position, so they can get wrong data. {remedy}",
-                stacklevel=2,
+            yield (
+                f"{spell(path)} is {description} from before the loader started. All workers share "
+                f"it and its position, so they can get wrong data. {remedy}"
             )
-    for place, name in assigned:
-        warnings.warn(
-            f"{place} assigns to the outer variable {name}, which all worker threads share. For "
-            "one value per worker, keep it on the dataset: get_worker_info().dataset is the "
-            "worker's own copy.",
-            stacklevel=2,
+
+
+def _process_warnings(functions: list[FunctionType], workers: int) -> Iterator[str]:
+    """Of code that takes a worker to be a process."""
+    names = {name for function in functions for name in names_in(function.__code__)}
+    for function in functions:
+        place, own_names = function.__qualname__, names_in(function.__code__)
+        paths = [access.path for access in accesses_in(function.__code__)]
+        for call, remedy in _PROCESS_WIDE.items():
+            if any(f".{call}.()" in "." + ".".join(path) for path in paths):
+                yield f"{place} calls {call}, which on a worker changes the whole program. {remedy}"
+        for call in sorted({"getpid", "current_process"} & own_names) if workers > 1 else ():
+            if any(map(_USES_OF_AN_ID.search, own_names)) and not _detects_fork(function):
+                yield (
+                    f"{place} calls {call}(), which is the same for all workers, since they are "
+                    "threads. To tell them apart, use get_worker_info().id."
+                )
+        if "setRNGSeed" not in names and _OPENCV_DRAWS & {path[:2] for path in paths}:
+            yield (
+                f"{place} draws from OpenCV's generator, which starts alike on every new thread. "
+                "Call cv2.setRNGSeed(get_worker_info().seed % 2**31) in worker_init_fn."
+            )
+    for key in sorted(_environment_round_trips(functions)):
+        yield (
+            f"Workers set and read os.environ{key}, which the whole program shares. For one value "
+            "per worker, keep it on get_worker_info().dataset."
         )
 
 
-def _user_functions(survey: Survey) -> Iterator[types.FunctionType]:
-    """Those that run on workers, less the installed libraries'."""
-    methods = (
-        member
-        for kind in survey.classes
-        for name, member in vars(kind).items()
-        if name == "__call__" or (issubclass(kind, Dataset) and name != "__init__")
-    )
-    for function in (*survey.functions, *methods):
-        is_function = type(function) is types.FunctionType
-        if is_function and not function.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
-            yield function
+def _detects_fork(function: FunctionType) -> bool:
+    """Whether it keeps the process id, as code does that reopens its files after a fork."""
+    paths = [a.path for a in accesses_in(function.__code__) if a.action is Action.ASSIGN]
+    return any(len(path) > 1 and ("pid" in path[-1] or path[-1] == "[]") for path in paths)
 
 
-@lru_cache(maxsize=1024)
-def _outer_names(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
-    """The globals that the code reads, the globals and nonlocals that it assigns, and the globals
-    whose attributes it assigns."""
-    read, written, edited = set(), set(), set()
-    for step, following in pairwise(dis.get_instructions(code)):
-        if step.opname == "LOAD_GLOBAL":
-            read.add(step.argval)
-            if following.opname == "STORE_ATTR":
-                edited.add(step.argval)
-        elif step.opname == "STORE_GLOBAL" or (
-            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        ):
-            written.add(step.argval)
-    return sorted(read), sorted(written), sorted(edited)
+def _environment_round_trips(functions: list[FunctionType]) -> set[str]:
+    written, read = set(), set()
+    for function in functions:
+        for access in accesses_in(function.__code__):
+            step = (
+                access.path[access.path.index("environ") + 1 :][:1]
+                if "environ" in access.path
+                else ()
+            )
+            if step and access.action is Action.ASSIGN:
+                written.add(step[0])
+            elif "getenv" in access.path or (step and access.action is Action.READ):
+                read |= {*step, *(f"[{name}]" for name in names_in(function.__code__))}
+    return {key for key in written & read if key.startswith("[")}

@@ -15,7 +15,8 @@ def patch_thread_start() -> None:
 
     def start_as_helper(thread: Any) -> None:
         assert current.helpers is not None
-        inherited = {"worker_info": current.worker_info, "helpers": current.helpers}
+        names = ("worker_info", "helpers", "overrides")
+        inherited = {name: getattr(current, name) for name in names}
         thread.run = partial(_run, thread, thread.run, inherited, current.streams)
         thread.started_by_worker = True  # for engine/shutdown.py
         start.__wrapped__(thread)

@@ -2,11 +2,12 @@
 
 import collections
 import enum
+import functools
 import io
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
@@ -15,6 +16,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, object})
+CONTAINERS = (list, dict, set, collections.deque, tuple)
+CACHE: Any = functools._lru_cache_wrapper
+_WRAPPERS = (types.FunctionType, types.MethodType, functools.partial, CACHE)
+_LOCKS = (
+    *(type(threading.Lock()), type(threading.RLock())),
+    *(threading.Barrier, threading.Condition, threading.Event, threading.Semaphore),
+)
 
 # Built-in types whose whole state we can read and write, and so that of their subclasses.
 _BASES = (
@@ -35,7 +43,7 @@ _SHARED_PACKAGES = frozenset(
         *("_pyio", "bz2", "codecs", "dbm", "gzip", "lzma", "shelve", "tarfile", "tempfile"),
         *("boto3", "botocore", "fsspec", "http", "httpx", "requests", "socket", "ssl", "urllib3"),
         *("h5py", "lmdb", "pandas", "pyarrow", "subprocess", "weakref", "_weakrefset", "zipfile"),
-        *("_pytest", "IPython", "logging", "pathlib", "tqdm", "typing", "unittest"),
+        *("_pytest", "IPython", "logging", "os", "pathlib", "tqdm", "typing", "unittest"),
     }
 )
 # The training machinery, which a dataset reaches through a data module's bound methods. A user's
@@ -52,7 +60,7 @@ _HEAP_TYPE, _IMMUTABLE_OR_ABSTRACT_C_TYPE = 1 << 9, 1 << 8 | 1 << 7
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """A cache, bounded since programs make classes on the fly."""
-    return lru_cache(maxsize=1024)(function)
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -63,6 +71,28 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 def is_frame(value: Any) -> bool:
     return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
+
+
+def items_of(container: Any) -> Iterator[Any]:
+    """A built-in container's items, or a dict's values, without running a subclass's code."""
+    base: Any = next(each for each in CONTAINERS if issubclass(type(container), each))
+    return iter(dict.values(container)) if base is dict else base.__iter__(container)
+
+
+def is_lock(value: Any) -> bool:
+    """Whether it is a lock, an event or another of threading's primitives."""
+    return issubclass(type(value), _LOCKS)
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a callable that is copied only if something that it holds is."""
+    return type(value) in _WRAPPERS
+
+
+def holds_cache(member: Any) -> bool:
+    """Whether it is a functools cache, or a method or property made from one."""
+    inner = member.fget if type(member) is property else member
+    return CACHE in (type(inner), type(getattr(inner, "__func__", None)))
 
 
 def package_of(kind: type) -> str:

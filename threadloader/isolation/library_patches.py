@@ -6,19 +6,19 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from .current import current
-from .patching import StandIn, divert, once, replace_everywhere
-from .random_patches import HIDDEN_GENERATOR, ThreadRandomState
+from .patching import StandIn, once, patch_lock, replace_everywhere
+from .random_patches import HIDDEN_GENERATOR, ThreadRandomState, disable_accelerator_seeding
 from .torch_patches import on_workers
 from .transformers_patches import patch_masking_collator
 
 
 def patch_libraries() -> None:
     _patch_lmdb()
+    with patch_lock:
+        disable_accelerator_seeding()
     for module, patch in _PATCHES.items():
         if module in sys.modules:
             patch()
@@ -31,17 +31,6 @@ def _patch_opencv() -> None:
     cv2.setNumThreads = StandIn(cv2.setNumThreads, on_workers(lambda nthreads: None), "cv2")
 
 
-def _divert_check_random_state(module: str) -> None:
-    function = getattr(sys.modules.get(module), "check_random_state", None)
-
-    def check(seed: Any) -> Any:
-        found = function.__wrapped__(seed)  # type: ignore[union-attr]
-        return current.streams.numpy if current.streams and found is HIDDEN_GENERATOR else found
-
-    if function is not None and not function.__closure__:
-        divert(function, lambda: check if current.streams else None)
-
-
 @once
 def _patch_scipy() -> None:
     stand_in = ThreadRandomState()
@@ -49,7 +38,6 @@ def _patch_scipy() -> None:
         names = getattr(distribution, "__dict__", None)
         if isinstance(names, dict) and names.get("_random_state") is HIDDEN_GENERATOR:
             names["_random_state"] = stand_in
-    _divert_check_random_state("scipy._lib._util")
 
 
 class _SharedEnvironment:
@@ -117,7 +105,4 @@ _PATCHES: dict[str, Callable[[], None]] = {
     "cv2": _patch_opencv,
     "scipy.stats": _patch_scipy,
     "transformers.data.data_collator": patch_masking_collator,
-    "sklearn.utils.validation": once(
-        partial(_divert_check_random_state, "sklearn.utils.validation")
-    ),
 }

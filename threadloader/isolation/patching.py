@@ -1,5 +1,6 @@
 """Ways to make a library's function act differently on a worker, however it was imported."""
 
+import importlib
 import inspect
 import pkgutil
 import sys
@@ -13,7 +14,7 @@ from typing import Any
 Choose = Callable[[], Callable[..., Any] | None]  # the worker's version, or None elsewhere
 
 
-_lock = threading.RLock()
+patch_lock = threading.RLock()
 
 
 def once(patch: Callable[[], None]) -> Callable[[], None]:
@@ -23,7 +24,7 @@ def once(patch: Callable[[], None]) -> Callable[[], None]:
     @wraps(patch)
     def apply() -> None:
         if not cached.cache_info().currsize:
-            with _lock:
+            with patch_lock:
                 cached()
 
     return apply
@@ -32,18 +33,50 @@ def once(patch: Callable[[], None]) -> Callable[[], None]:
 def divert(function: Any, choose: Choose) -> None:
     """Changes a Python function in place, so that every reference to it follows."""
     function = inspect.unwrap(function)  # importing torch._dynamo wraps some
+    code, cells = function.__code__, function.__closure__
     original = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__
+        code, function.__globals__, function.__name__, function.__defaults__, cells
     )
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
-
-    def trampoline(*args: Any, _choose: Any, _original: Any, **kwargs: Any) -> Any:
-        return (_choose() or _original)(*args, **kwargs)
-
     function.__kwdefaults__ = {"_choose": choose, "_original": original}
-    function.__code__ = trampoline.__code__.replace(co_name=function.__name__)
+    function.__code__ = _trampoline(len(cells or ())).replace(co_name=function.__name__)
     function.__wrapped__ = original  # for inspect
+
+
+@cache
+def _trampoline(cells: int) -> types.CodeType:
+    """Code that calls what `_choose` returns. It must fit the closure of the function it enters."""
+    variables = ", ".join(f"cell{number}" for number in range(cells))
+    source = f"""def outer({variables}):
+        def trampoline(*args, _choose, _original, **kwargs):
+            return (_choose() or _original)(*args, **kwargs)
+            [{variables}]
+        return trampoline"""
+    names: dict[str, Any] = {}
+    exec(compile(source, __file__, "exec"), names)
+    return names["outer"](*range(cells)).__code__
+
+
+class _ModuleWithProperties(types.ModuleType):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
+
+def set_module_property(
+    module: types.ModuleType, name: str, get: Callable[[], Any], assign: Callable[[Any], None]
+) -> None:
+    """Makes `module.name` a property. The module's own functions still see its plain global."""
+    with patch_lock:
+        if not isinstance(module, _ModuleWithProperties):
+            bases = (type(module),) if type(module) is not types.ModuleType else ()
+            module.__class__ = type("module", (*bases, _ModuleWithProperties), {})
+        accessors = (
+            lambda _: get(),
+            lambda _, value: assign(value),
+            lambda _: vars(module).pop(name),
+        )
+        setattr(type(module), name, property(*accessors))
 
 
 class StandIn:

@@ -1,6 +1,7 @@
 """Sends the global random functions to the current thread's streams, if it has any."""
 
 import random
+import types
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 
 from .current import current
-from .patching import StandIn, divert, once, replace_everywhere
+from .patching import StandIn, divert, once, replace_everywhere, set_module_property
 from .torch_random import route_torch_operators
 
 HIDDEN_GENERATOR = np.random.mtrand._rand
 _HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its stand-in does not replace it
+_ACCELERATOR_SEEDING = (
+    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+)
 
 
 class ThreadRandomState(np.random.RandomState):
@@ -35,6 +39,14 @@ def patch_random_functions() -> None:
     route_torch_operators()
     _divert_torch_seeding()
     replace_everywhere([*_python_stand_ins(), *_numpy_stand_ins()])
+    # SciPy and scikit-learn fetch numpy's hidden generator from here.
+    names, own = vars(np.random.mtrand), ThreadRandomState()
+    set_module_property(
+        np.random.mtrand,
+        "_rand",
+        lambda: own if current.streams else names["_rand"],
+        partial(names.__setitem__, "_rand"),
+    )
 
 
 def _method_of(stream: str, name: str) -> Callable[..., Any] | None:
@@ -58,16 +70,13 @@ def _numpy_stand_ins() -> Iterator[tuple[Any, Any]]:
 
 
 def _divert_torch_seeding() -> None:
-    """A worker's seeding must reach neither the model's CPU generator nor the accelerator's."""
+    """A worker's seeding must reach its own generator, and not the model's."""
     actions: dict[Any, Callable[..., Any]] = {
         torch.manual_seed: lambda generator, seed: generator.manual_seed(int(seed)),
         torch.seed: lambda generator: generator.seed(),
         torch.initial_seed: lambda generator: generator.initial_seed(),
         torch.get_rng_state: lambda generator: generator.get_state(),
         torch.set_rng_state: lambda generator, new_state: generator.set_state(new_state) and None,
-        torch.cuda.manual_seed: lambda generator, seed: None,
-        torch.cuda.manual_seed_all: lambda generator, seed: None,
-        torch.mps.manual_seed: lambda generator, seed: None,
     }
 
     def choose(action: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -76,3 +85,24 @@ def _divert_torch_seeding() -> None:
 
     for function, action in actions.items():
         divert(function, partial(choose, action))
+
+
+_disabled: set[Any] = set()
+
+
+def disable_accelerator_seeding() -> None:
+    """On a worker, these do nothing: an accelerator's generator is the model's.
+
+    A backend is any `torch.<name>` with `is_available`, so a vendor's plug-in counts too.
+    """
+    modules = [each for each in list(vars(torch).values()) if isinstance(each, types.ModuleType)]
+    for backend in (each for each in modules if "is_available" in vars(each)):
+        for name in _ACCELERATOR_SEEDING:
+            function = vars(backend).get(name)
+            if type(function) is types.FunctionType and function not in _disabled:
+                _disabled.add(function)
+                divert(function, lambda: _do_nothing if current.streams else None)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -7,18 +7,20 @@ when the budgets run out.
 import array
 import functools
 import io
+import sqlite3
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from . import kinds
+from . import kinds, sqlite
 from .generators import is_generator
 from .memory import SharedMappings, owner_of, root_of
 from .patching import StandIn, rebind_in_class, rebind_in_function, stand_in_for
@@ -26,7 +28,11 @@ from .random_patches import HIDDEN_GENERATOR, ThreadRandom, ThreadRandomState
 
 DEEP_ITEMS = 2048  # a longer container is copied, but not the items in it
 SHALLOW_ITEMS = 65536  # a longer container is shared
-OBJECTS_IN_ALL = 60_000  # copying them delays the start of every epoch
+FEW_ITEMS = 32  # a longer container holds data, and not settings or transforms
+_FEWEST_SHARED = 4  # a shorter container is walked even if the budget will not cover its items
+# Copying delays the start of every epoch. So these are totals over all workers.
+OBJECTS_IN_ALL = 60_000
+POINTERS_IN_ALL = 4_000_000  # in containers that are copied at one stroke
 LEAST_OBJECTS = 5000  # for each worker
 ARRAY_BYTES = 16 << 20  # a larger array is shared
 TOTAL_BYTES = 32 << 20  # of arrays, for each worker
@@ -37,12 +43,23 @@ class How(Enum):
     SHALLOW = auto()
     DEEP = auto()
     ARRAY = auto()
-    OBJECTS = auto()  # an array of them
     TENSOR = auto()
     FRAME = auto()
     FRAME_VIEW = auto()  # a new DataFrame on the same data
     GLOBAL_GENERATOR = auto()
+    SQLITE = auto()  # a new connection to the same database, or a cursor on that
+    ON_DEMAND = auto()  # a long list of datasets, each copied when it is first used
 
+
+_PLAIN = frozenset({dict, list, set, tuple})
+_PARTS_OF_CALLABLES: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__",),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    **dict.fromkeys((kinds.CACHE, classmethod, staticmethod), ("__wrapped__",)),
+}
 
 Path = tuple[Any, ...]  # (parent, "format", key), or (name,): spelt out only for a message
 
@@ -62,45 +79,118 @@ def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 class Survey:
-    def __init__(self, roots: Mapping[str, Any], copy_long_lists: bool, copies: int = 1) -> None:
-        """`copy_long_lists` is for streams, which often shuffle a list of any length in place."""
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        copy_long_lists: bool,
+        copies: int = 1,
+        may_defer: bool = False,
+        parent: "Survey | None" = None,
+        known: Container[int] = (),
+    ) -> None:
+        """Walks the objects in `roots`, which are given by name.
+
+        Args:
+            copy_long_lists: for iterable datasets, which often shuffle a long list in place.
+            copies: the number of workers, which share the budgets. 0 for a walk that only looks.
+            may_defer: whether the datasets in a long list may be left until they are used.
+            parent, known: an earlier survey, and further ids, whose objects this one passes over.
+        """
         self.copied: dict[int, tuple[Any, How]] = {}
         self.seen: dict[int, Any] = {}
         self.shallow: set[int] = set()  # containers whose items are shared
         self.roots: dict[tuple[int, int], np.ndarray] = {}  # of copied arrays, by address and size
+        self.object_arrays: list[np.ndarray] = []  # whose items are copied too
+        self.databases: dict[int, sqlite.Recipe | None] = {}
         self.iterators: dict[int, Path] = {}
         self.uncopied: set[int] = set()  # filled by Copy, where copying fails
         self.bulk: list[tuple[Path, Any]] = []  # shared, although a worker could change it
         self.handles: list[tuple[Path, str]] = []
-        self.generators: list[Any] = []
+        self.deferred: dict[int, Path] = {}  # the lists whose datasets are copied on demand
+        self.generators: list[Any] = []  # `seed=` numbers them in this order, so it must stay
+        self.generator_paths: list[Path] = []
+        self.holders: dict[int, list[tuple[Any, Any]]] = {}  # of each generator, with the keys
         self.functions: list[types.FunctionType] = []
-        self.method_caches: dict[Any, int] = {}  # lru_caches on those classes, with their sizes
-        self.classes: dict[type, None] = {}
-        self._copy_long_lists = copy_long_lists
-        self._most_objects = max(OBJECTS_IN_ALL // copies, LEAST_OBJECTS)
-        self._shared_mappings = SharedMappings()
+        self.methods: list[tuple[Path, types.MethodType]] = []
+        self.method_caches: dict[Any, int] = {}  # lru_caches on the classes, with their sizes
+        self.classes: dict[type, None] = parent.classes if parent else {}
+        # From variables.py: the closure cells that each worker has to itself, and by code and
+        # module the globals and the assignments to class attributes that it has to itself.
+        self.private_cells: set[int] = parent.private_cells if parent else set()
+        self.renamed: dict[Any, tuple[set[str], set[Any]]] = parent.renamed if parent else {}
+        self.copy_long_lists = copy_long_lists
+        self._is_late = parent is not None
+        self._known = (parent.seen if parent else ()), known
+        self._copies, self._may_defer = copies, may_defer
+        self._objects_left = self._allowance = max(OBJECTS_IN_ALL // (copies or 1), LEAST_OBJECTS)
+        self._pointers_left = POINTERS_IN_ALL // max(copies, 4)
+        self._shared_mappings: SharedMappings = (
+            parent._shared_mappings if parent else SharedMappings()
+        )
         self._bytes_left = TOTAL_BYTES
         self._paid_for: dict[tuple[int, int], bool] = {}
-        self._queue: deque[tuple[Path, Any]] = deque(((name,), v) for name, v in roots.items())
-        while self._queue:
-            self._visit(*self._queue.popleft())
+        self._queue: deque[tuple[Path, Any, bool]] = deque()
+        self._holder: Any = None  # the object that is being visited
+        self._in_data = False  # whether it lies in a long container, with no dataset between
+        for name, value in roots.items():
+            self._enqueue((name,), None, value)
+        self._walk()
+
+    def add(self, path: Path, value: Any) -> None:
+        """Walks one more object, with a small budget even if the dataset has used up the rest."""
+        self._objects_left = max(self._objects_left, LEAST_OBJECTS // 20)
+        self._holder, self._in_data = None, False
+        self._enqueue(path, None, value)
+        self._walk()
+
+    def add_shell(self, value: Any) -> None:
+        """Has an object copied without walking what it holds, which stays shared unless added."""
+        self.copied.setdefault(id(value), (value, How.STRUCTURE))
+
+    def add_method(self, path: Path, method: Any) -> None:
+        """Has a bound method follow its object, if that is copied, without walking the object."""
+        if id(method) not in self.seen and type(method) is types.MethodType:
+            self.methods.append((path, method))
+        self.seen[id(method)] = method
+
+    def renamed_in(self, function: types.FunctionType) -> tuple[set[str], set[Any]]:
+        key = function.__code__, id(function.__globals__)
+        return self.renamed.setdefault(key, (set(), set()))
 
     def _add(self, parent: Path, pattern: str, key: Any, value: Any) -> None:
         if type(value) not in kinds.ATOMS:
-            self._queue.append(((parent, pattern, key), value))
+            self._enqueue((parent, pattern, key), key, value)
 
-    def _visit(self, path: Path, value: Any) -> None:
-        kind = type(value)
-        if kind in kinds.ATOMS or id(value) in self.seen:
-            return
-        if issubclass(kind, StandIn | ThreadRandom) or stand_in_for(value) is not value:
-            return
-        self.seen[id(value)] = value
-        if self._visit_callable(path, value):
-            return
-        how = self._visit_data(path, value)
-        if how is not None:
-            self.copied[id(value)] = value, how
+    def _enqueue(self, path: Path, key: Any, value: Any) -> None:
+        self._queue.append((path, value, self._in_data))
+        if is_generator(value):
+            self.holders.setdefault(id(value), []).append((self._holder, key))
+
+    def _walk(self) -> None:
+        while self._queue:
+            path, value, self._in_data = self._queue.popleft()
+            kind, key = type(value), id(value)
+            if (
+                kind in kinds.ATOMS
+                or key in self.seen
+                or key in self._known[0]
+                or key in self._known[1]
+            ):
+                continue
+            if issubclass(kind, (StandIn, ThreadRandom)) or stand_in_for(value) is not value:
+                continue
+            self.seen[key] = self._holder = value
+            if kind in _PLAIN:
+                how = self._visit_structure(path, value)
+            else:
+                how = None if self._visit_callable(path, value) else self._visit_data(path, value)
+            if how is not None:
+                self.copied[key] = value, how
+                self._objects_left -= 3 if how in (How.ARRAY, How.TENSOR) else 1
+
+    def _is_over_budget(self, more: int = 0) -> bool:
+        """Data gives way first, so that a transform is copied however deep it lies."""
+        return self._objects_left - more <= (0 if self._in_data else -self._allowance // 2)
 
     def _visit_callable(self, path: Path, value: Any) -> bool:
         kind = type(value)
@@ -108,15 +198,15 @@ class Survey:
             rebind_in_function(value)
             self.functions.append(value)
             for name, held in closure_of(value):
-                if is_generator(held) or type(held) is types.FunctionType:
+                # variables.py judges the rest, but does not see what is surveyed later.
+                is_code = callable(held) if self._is_late else type(held) is types.FunctionType
+                if is_code or is_generator(held):
                     self._add(path, " (its variable {})", name, held)
-        elif kind in (types.MethodType, types.BuiltinMethodType):
-            self._add(path, ".{}", "__self__", value.__self__)
-        elif kind is functools.partial:
-            for name in ("func", "args", "keywords"):
+        elif kind in _PARTS_OF_CALLABLES:
+            for name in _PARTS_OF_CALLABLES[kind]:
                 self._add(path, ".{}", name, getattr(value, name))
-        elif kind is functools._lru_cache_wrapper:
-            self._add(path, ".{}", "__wrapped__", value.__wrapped__)
+            if kind is types.MethodType:
+                self.methods.append((path, value))
         else:
             return False
         return True
@@ -128,7 +218,7 @@ class Survey:
         if issubclass(kind, torch.Tensor):
             return self._visit_tensor(path, value)
         if is_generator(value):
-            return self._visit_generator(value)
+            return self._visit_generator(path, value)
         if kinds.is_frame(value):
             fits = self._afford(path, value, id(value), 8 * value.size)
             if fits:  # the objects in its cells are shared all the same
@@ -139,6 +229,8 @@ class Survey:
             return How.SHALLOW if self._afford(path, value, id(value), size) else None
         if kind in (io.BytesIO, io.StringIO):
             return None if value.closed else How.SHALLOW  # which copies on write
+        if issubclass(kind, sqlite3.Connection | sqlite3.Cursor) and self._can_reopen(value):
+            return How.SQLITE
         if description := kinds.describe_handle(value):
             self.handles.append((path, description))
             return None
@@ -155,12 +247,19 @@ class Survey:
             return How.SHALLOW if kind.__name__.endswith("_iterator") else How.DEEP
         return self._visit_structure(path, value)
 
-    def _visit_generator(self, value: Any) -> How | None:
+    def _can_reopen(self, value: Any) -> bool:
+        connection = value.connection if isinstance(value, sqlite3.Cursor) else value
+        if self._copies and id(connection) not in self.databases:
+            self.databases[id(connection)] = sqlite.recipe_for(connection)
+        return bool(self.databases.get(id(connection)))
+
+    def _visit_generator(self, path: Path, value: Any) -> How | None:
         if type(value) is torch.Generator and value._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
             return None  # the worker's draws from it reach its own stream anyway
         if value is HIDDEN_GENERATOR or type(value) is ThreadRandomState:
             return How.GLOBAL_GENERATOR
         self.generators.append(value)
+        self.generator_paths.append(path)
         return How.DEEP
 
     def _visit_array(self, path: Path, values: np.ndarray) -> How | None:
@@ -182,7 +281,8 @@ class Survey:
         if values.dtype == object and values.size <= DEEP_ITEMS:
             for place, item in enumerate(values.flat):
                 self._add(path, ".flat[{}]", place, item)
-            return How.OBJECTS
+            self.object_arrays.append(values)
+            return How.SHALLOW
         if root.dtype.hasobject:
             self.bulk.append((path, values))
         elif type(values) is np.ndarray and root.flags.forc:
@@ -193,9 +293,11 @@ class Survey:
     def _visit_tensor(self, path: Path, tensor: torch.Tensor) -> How | None:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not (is_dense and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+            self.bulk.append((path, tensor))
             return None
-        if not tensor.is_cpu or tensor.is_shared() or tensor.is_conj() or tensor.is_neg():
+        if tensor.is_shared():
             return None
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
@@ -210,7 +312,8 @@ class Survey:
         """Views of one piece of memory are all copied, at one price, or all shared."""
         memory = address, size
         if memory not in self._paid_for:
-            self._paid_for[memory] = size <= min(ARRAY_BYTES, self._bytes_left)
+            fits = size <= min(ARRAY_BYTES, self._bytes_left)
+            self._paid_for[memory] = fits and not self._is_over_budget()
             self._bytes_left -= size * self._paid_for[memory]
         if not self._paid_for[memory]:
             self.bulk.append((path, value))
@@ -221,39 +324,80 @@ class Survey:
         base: Any = kinds.copyable_base(kind)
         if base is None:
             return None
-        over_budget = len(self.copied) >= self._most_objects and not issubclass(kind, Dataset)
-        if over_budget or (base is object and kinds.is_sentinel(value)):
+        if kind is not base and issubclass(kind, Dataset):
+            self._in_data = False
+        elif self._is_over_budget() or (base is object and kinds.is_sentinel(value)):
             self.bulk.append((path, value))
             return None
+        in_data, how = self._in_data, How.STRUCTURE
         if hasattr(base, "__len__"):
-            if not self._visit_items(path, value, base):
-                return None
-            if base is tuple and all(type(item) in kinds.ATOMS for item in value):
-                return None
+            found = self._visit_items(path, value, base)
+            if found is None or kind in _PLAIN:
+                return found
+        self._in_data = in_data
         if kind is not base and kind not in self.classes:
             self._visit_class(kind)
         for name, held in kinds.attributes_of(value):
             self._add(path, ".{}", name, held)
+        return how
+
+    def _visit_items(self, path: Path, container: Any, base: Any) -> How | None:
+        length, is_dict = base.__len__(container), issubclass(base, dict)
+        values = base.values if is_dict else base.__iter__
+        first = next(iter(values(container)), None)
+        keys = base.keys(container) if is_dict else range(length)
+        if issubclass(type(first), Dataset) or is_generator(first):
+            if type(container) in (list, dict) and self._should_defer([*values(container)]):
+                self.deferred[id(container)] = path
+                outlines = map(_outline, values(container))
+                for key in dict(zip(outlines, keys, strict=True)).values():  # one of each kind
+                    self._add(path, "[{!r}]", key, container[key])
+                return How.ON_DEMAND
+        elif length > DEEP_ITEMS or (length > FEW_ITEMS and length > self._pointers_left):
+            return self._visit_long(path, container, base, is_flat=type(first) in kinds.ATOMS)
+        elif _holds_only_constants(values, container):
+            self._pointers_left -= length * (4 if type(first) is tuple else 1)
+            if base is tuple or type(container) in _PLAIN:
+                return None if base is tuple else How.SHALLOW
+            self.shallow.add(id(container))
+            return How.STRUCTURE
+        elif not callable(first):
+            self._in_data |= length > FEW_ITEMS
+            if length > _FEWEST_SHARED and self._is_over_budget(len(self._queue) + length):
+                return self._visit_long(path, container, base, is_flat=False)
+        for key, item in list(zip(keys, values(container), strict=True)):
+            self._add(path, "[{!r}]", key, item)
         return How.STRUCTURE
 
-    def _visit_items(self, path: Path, container: Any, base: Any) -> bool:
-        """False if the container is too long to copy."""
-        length, is_dict = base.__len__(container), issubclass(base, dict)
-        if length > DEEP_ITEMS:
-            first = next(iter(base.values(container) if is_dict else base.__iter__(container)))
-            if not issubclass(type(first), Dataset):
-                is_dataset = len(path) == 1 and type(container) is not base
-                copied = length <= SHALLOW_ITEMS or is_dataset
-                copied |= self._copy_long_lists and base is list
-                if not copied or type(first) not in kinds.ATOMS:
-                    self.bulk.append((path, container))
-                self.shallow.add(id(container))
-                return copied and base is not tuple
-        for key, item in list(
-            base.items(container) if is_dict else enumerate(base.__iter__(container))
-        ):
-            self._add(path, "[{!r}]", key, item)
-        return True
+    def _visit_long(self, path: Path, container: Any, base: Any, is_flat: bool) -> How | None:
+        """A container whose items are shared. It is copied itself if it is not too long."""
+        length = base.__len__(container)
+        is_dataset = len(path) == 1 and type(container) is not base
+        copied = is_dataset or (self.copy_long_lists and base is list)
+        copied = copied or (length <= SHALLOW_ITEMS and self._afford_pointers(length))
+        if not (copied and is_flat):
+            self.bulk.append((path, container))
+        if not copied or base is tuple:
+            return None
+        if is_flat and type(container) in _PLAIN:
+            return How.SHALLOW
+        self.shallow.add(id(container))
+        self._pointers_left -= 10 * length  # each item is looked up, in case it has a copy
+        return How.STRUCTURE
+
+    def _afford_pointers(self, count: int) -> bool:
+        fits = count <= self._pointers_left
+        self._pointers_left -= count * fits
+        return fits
+
+    def _should_defer(self, datasets: list[Any]) -> bool:
+        """Whether copying them all would take long, and none seems to hold an open file."""
+        if not self._may_defer or len(datasets) <= FEW_ITEMS:
+            return False
+        first = Survey({"": datasets[0]}, False, 0, parent=self)
+        last = Survey({"": datasets[-1]}, False, 0, parent=self, known=first.seen)
+        objects = last._allowance - last._objects_left
+        return objects * len(datasets) > self._allowance and not last.handles
 
     def _visit_class(self, kind: type) -> None:
         for each in kind.__mro__:
@@ -267,7 +411,21 @@ class Survey:
                 )
                 if type(function) is types.FunctionType:
                     rebind_in_function(function)
-                cache = member.fget if type(member) is property else member
-                if type(cache) is functools._lru_cache_wrapper:
+                cache: Any = member.fget if type(member) is property else member
+                if type(cache) is kinds.CACHE:
                     self.method_caches[cache] = cache.cache_info().currsize
         self.classes[kind] = None
+
+
+def _outline(dataset: Any) -> tuple[Any, ...]:
+    """Equal for two datasets that have the same class, and attributes of the same classes."""
+    held = kinds.instance_dict(dataset).values()
+    return type(dataset), *(x.__code__ if type(x) is types.FunctionType else type(x) for x in held)
+
+
+def _holds_only_constants(values: Any, container: Any) -> bool:
+    """Whether its items are all numbers and strings, or tuples of those."""
+    types_ = set(map(type, values(container)))
+    if types_ == {tuple}:
+        types_ = set(map(type, chain.from_iterable(values(container))))
+    return types_ <= kinds.ATOMS

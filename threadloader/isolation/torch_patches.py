@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 from .current import current
 from .helper_threads import patch_thread_start
 from .patching import StandIn, divert, once
+from .process_state import patch_process_state
 from .random_patches import patch_random_functions
 from .thread_count import set_own_thread_count
 
@@ -28,6 +29,7 @@ def _new_private_storage(cls: Any, size: int, *, device: Any = "cpu") -> Any:
 def patch_torch_for_workers() -> None:
     patch_random_functions()
     patch_thread_start()
+    patch_process_state()
     if hasattr(os, "register_at_fork"):  # the child may become one of torch's own workers
         os.register_at_fork(after_in_child=lambda: setattr(current, "worker_info", None))
     divert(get_worker_info, on_workers(lambda: current.worker_info))

@@ -1,110 +1,139 @@
-"""Notices, from spot checks, when data that all workers share changes during an epoch."""
+"""Warns when data that all workers share changes during an epoch."""
 
-import types
+import itertools
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from time import monotonic, thread_time
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import Dataset
-
 from . import kinds
-from .survey import Survey, spell
+from .checksums import full_checksum, pieces_of, spot_checksum
+from .survey import Path, Survey, spell
+from .variables import Variables
 
-_MOST_WATCHED = 64
-_SAMPLED_VALUES = 509  # prime, so that the samples do not line up with one column
-_SAMPLED_ITEMS = 31
-_NODES_PER_ITEM = 48
-_ALL = slice(None)
+_MOST_SPOT_CHECKED = 64
+_MOST_DEPTH, _DEPTH_IN_ALL = 48, 256  # objects that a spot check looks at in each item
+_MOST_ADDED_LATER = 8  # each is kept alive, even if its cache drops it
+_FULL_CHECK_SECONDS = 0.2  # larger data is covered in part
+_FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.02  # what full checks of the same data may take in all
+_PRIME = 1_000_003  # a stride that spreads the covered pieces over the data
+
+# By the id of the data: when it was first checked in full, and the seconds spent on that since.
+_spending: dict[int, list[float]] = {}
 
 
 class Watch:
-    def __init__(self, survey: Survey) -> None:
-        self._watched = survey.bulk[:_MOST_WATCHED]
-        self._classes = [
-            kind
-            for kind in survey.classes
-            if issubclass(kind, Dataset) and kinds.package_of(kind) != "torch"
-        ]
-        self._prints: list[Any] = []
-        self._class_handles: set[str] = set()
+    """Spot checks catch edits to most samples. Code that may edit in place gets full checks too."""
+
+    def __init__(self) -> None:
+        self._bulk: list[tuple[Path, Any]] = []
+        self._containers: list[tuple[Path, Any]] = []
+        self._checks_in_full = False
+        self._spots: list[tuple[Path, Any, Any]] = []
+        self._added: dict[int, tuple[Path, Any, Any]] = {}
+        self._sums: list[tuple[int, int, int | None]] = []  # of data, piece and checksum
+        self._full_seconds = self._last_full = 0.0
+        self._depth, self._told = _MOST_DEPTH, False
+
+    def cover(self, survey: Survey, variables: Variables) -> None:
+        self._bulk = survey.bulk
+        self._depth = min(_MOST_DEPTH, _DEPTH_IN_ALL // (len(self._bulk[:_MOST_SPOT_CHECKED]) or 1))
+        self._containers = list(variables.policy.containers.values())
+        self._checks_in_full = variables.policy.edits_in_place or _has_in_place_option(survey)
+
+    def add(self, path: Path, value: Any) -> None:
+        """For shared data that a worker comes upon during the epoch."""
+        if len(self._added) < _MOST_ADDED_LATER and id(value) not in self._added:
+            self._added[id(value)] = path, value, spot_checksum(value, self._depth)
 
     def start(self) -> None:
-        self._prints = [_spot_check(value) for _, value in self._watched]
-        self._class_handles = set(self._handles_on_classes())
+        """Call before an epoch's first sample."""
+        watched = self._bulk[:_MOST_SPOT_CHECKED]
+        self._spots = [(path, value, spot_checksum(value, self._depth)) for path, value in watched]
+        self._sums, self._told = [], False
+        if self._bulk and self._checks_in_full and self._can_afford():
+            self._take_full_checksums()
 
-    def check(self) -> None:
-        for (path, value), before in zip(self._watched, self._prints, strict=True):
-            if _spot_check(value) != before:
-                warnings.warn(
-                    f"{spell(path)} changed during the epoch. It is not copied, so all workers and "
-                    "the training loop share it and see each other's edits. Copy a sample before "
-                    "editing it in place (.copy() or .clone()), make big scratch arrays on first "
-                    'use, or pass isolation="deep". A cache that is only ever filled is harmless.',
-                    stacklevel=2,
-                )
-                break  # its neighbours have often changed with it
-        for name in set(self._handles_on_classes()) - self._class_handles:
-            warnings.warn(
-                f"{name} was opened on the class, so all workers share it and can get wrong data. "
-                "Assign it to self instead.",
-                stacklevel=2,
+    def check(self, is_last: bool) -> None:
+        """Call before delivering a batch now and then, and at the epoch's end."""
+        if self._told:
+            return
+        spots = [*self._spots, *self._added.copy().values()]
+        changed = next(
+            (path for path, data, old in spots if spot_checksum(data, self._depth) != old), None
+        )
+        is_due = (
+            self._full_seconds < 0.01 or monotonic() - self._last_full > 20 * self._full_seconds
+        )
+        if changed is None and self._sums and (is_last or is_due):
+            changed = self._compare_full_checksums()
+        messages = list(self._filled_containers())
+        if changed is not None:
+            messages.append(
+                f"{spell(changed)} changed during the epoch. It is not copied, so all workers and "
+                "the training loop share it and see each other's edits. Copy a sample before "
+                "editing it in place (.copy() or .clone()), make big scratch arrays on first "
+                'use, or pass isolation="deep". A cache that is only ever filled is harmless.'
             )
+        self._told = bool(messages)
+        for message in messages:
+            warnings.warn(message, stacklevel=2)
 
-    def _handles_on_classes(self) -> Iterator[str]:
-        for kind in self._classes:
-            for name, value in list(vars(kind).items()):
-                if type(value) is not types.FunctionType and kinds.describe_handle(value):
-                    yield f"{kind.__name__}.{name}"
+    def _filled_containers(self) -> Iterator[str]:
+        for path, container in self._containers:
+            items = container.values() if isinstance(container, dict) else container
+            held = list(itertools.islice(items, 8)) if isinstance(container, dict | list) else []
+            for item in held:
+                is_stateful = callable(item) and kinds.copyable_base(type(item))
+                if description := kinds.describe_handle(item) or (is_stateful and "an object"):
+                    yield (
+                        f"A worker has put {description} into {spell(path)}, which all workers "
+                        "share, so they can get wrong data. Keep it on the dataset instead."
+                    )
+                    break
 
+    def _account(self) -> list[float]:
+        if len(_spending) > 1024:
+            _spending.clear()
+        return _spending.setdefault(id(self._bulk[0][1]), [monotonic(), 0.0])
 
-def _spot_check(value: Any) -> Any:
-    try:
-        mark, items = _look_at(value, _SAMPLED_VALUES)
-        return mark, [list(islice(_marks_within(item), _NODES_PER_ITEM)) for item in items]
-    except RuntimeError:  # a dict in it is changing size right now
+    def _can_afford(self) -> bool:
+        since, spent = self._account()
+        return spent < _FREE_SECONDS + _SHARE_OF_TIME * (monotonic() - since)
+
+    def _take_full_checksums(self) -> None:
+        start = thread_time()
+        pieces = [pieces_of(value) for _, value in self._bulk]
+        ends = list(itertools.accumulate(count for count, _ in pieces))
+        for step in range(ends[-1]):
+            place = step * _PRIME % ends[-1]
+            number = bisect_right(ends, place)
+            count, get = pieces[number]
+            piece = place - ends[number] + count
+            self._sums.append((number, piece, full_checksum(get(piece))))
+            if thread_time() - start > _FULL_CHECK_SECONDS:
+                break
+        self._charge(start)
+
+    def _compare_full_checksums(self) -> Path | None:
+        start, pieces = thread_time(), {}
+        for number, piece, before in self._sums:
+            path, value = self._bulk[number]
+            if number not in pieces:
+                pieces[number] = pieces_of(value)
+            count, get = pieces[number]
+            if piece >= count or full_checksum(get(piece)) != before:
+                return path
+        self._charge(start)
         return None
 
-
-def _marks_within(item: Any) -> Iterator[Any]:
-    queue = [item]
-    for value in queue:
-        mark, items = _look_at(value, _SAMPLED_ITEMS)
-        queue += items
-        yield mark
+    def _charge(self, start: float) -> None:
+        self._full_seconds, self._last_full = thread_time() - start, monotonic()
+        self._account()[1] += self._full_seconds
 
 
-def _look_at(value: Any, most_values: int) -> tuple[Any, list[Any]]:
-    """What `value` itself shows, and some of the things in it."""
-    kind = type(value)
-    if kind in (int, float, str, bool):
-        return hash(value), []  # unlike a NaN itself, its hash stays equal
-    if issubclass(kind, torch.Tensor):
-        version = 0 if value.is_inference() else value._version
-        with suppress(TypeError, RuntimeError):  # one that numpy cannot show
-            return (version, _look_at(value.detach().numpy(), most_values)[0]), []
-        return version, []
-    if kinds.is_frame(value):
-        rows = value.iloc[:: max(len(value) // _SAMPLED_ITEMS, 1)]
-        columns = rows.iloc[:, :_SAMPLED_ITEMS].items() if value.ndim == 2 else [(None, rows)]
-        # Any other kind of column makes new objects whenever it is read.
-        return value.shape, [c.to_numpy() for _, c in columns if isinstance(c.dtype, np.dtype)]
-    if issubclass(kind, np.ndarray):
-        count = _SAMPLED_ITEMS if value.dtype.hasobject else most_values
-        places = np.arange(count) * (value.size - 1) // (count - 1) if value.size > count else _ALL
-        sample = np.asarray(value).flat[places]
-        return (None, list(sample)) if value.dtype == object else (sample.tobytes(), [])
-    if issubclass(kind, list | tuple):
-        base: Any = list if issubclass(kind, list) else tuple
-        length = base.__len__(value)
-        step = max(length // _SAMPLED_ITEMS, 1)
-        return length, list(base.__getitem__(value, slice(None, None, step)))
-    if issubclass(kind, dict):
-        return dict.__len__(value), list(islice(dict.values(value), _SAMPLED_ITEMS))
-    if kind not in kinds.ATOMS and kinds.copyable_base(kind):
-        held = [each for _, each in islice(kinds.attributes_of(value), _SAMPLED_ITEMS)]
-        return (id(value), len(held)), held
-    return id(value), []
+def _has_in_place_option(survey: Survey) -> bool:
+    """Such as torchvision's `RandomErasing(inplace=True)`."""
+    objects = (value for value, _ in survey.copied.values() if callable(value))
+    return any(kinds.instance_dict(value).get("inplace") is True for value in objects)

@@ -11,6 +11,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from ..batches.staging import Staging, collate_into
 from ..engine.jobs import Interrupted, Part
 from ..engine.profiling import profiled
+from ..isolation.forking import fork_gate
 from ..isolation.hazards import add_remedy
 from ..isolation.scope import Scope, UserCode
 from ..isolation.streams import derive_seed
@@ -65,6 +66,8 @@ class Worker:
                 if init and epoch.settings.threaded and not self._initialised:
                     self.activity = lambda: "in worker_init_fn"
                     init(self.number)
+                if not self._initialised:
+                    self.scope.prepare_reseeding()
                 self._initialised = True
                 self._opened = None  # the last epoch's iterator ends before the next one starts
                 self._opened = opener(self)
@@ -92,8 +95,11 @@ class Worker:
             self.scope.restart_randomness(derive_seed(epoch.key, *position))
 
     def check_stopping(self) -> None:
+        """Call between samples. It also lets a fork elsewhere in the program go ahead."""
         if self.stopping:
             raise Interrupted
+        if fork_gate.forks:
+            fork_gate.pause()
 
     def collate(self, samples: Any, staging: Staging | None) -> tuple[Any, float]:
         """Returns the batch, and the seconds that it took."""

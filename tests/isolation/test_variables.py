@@ -1,0 +1,443 @@
+"""State in globals, closures, defaults, classes and caches, against torch's forked workers."""
+
+import collections
+import functools
+import itertools
+import pickle
+import random
+import sys
+import threading
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import get_worker_info
+
+from tests.isolation import settings_module
+from tests.loaders import Samples, assert_matches_fork, assert_same, run_script
+from threadloader import DataLoader
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
+
+
+class Stateful:
+    """Its result depends on every earlier call, so sharing it shows without any race."""
+
+    total = 0
+
+    def __call__(self, index):
+        self.total = self.total * 3 + index + 1
+        return self.total
+
+
+def worker_id():
+    return get_worker_info().id
+
+
+transform = Stateful()
+TABLE = {"train": [Stateful()]}
+CONFIG = types.SimpleNamespace(size=3, step=Stateful())
+SCRATCH, RNG, SEEN, LAZY, READY = np.zeros(2), np.random.default_rng(0), set(), None, {}
+RECORDS, ORDER = [{"width": [8.0]} for _ in range(9)], list(range(9))
+DATASET = Samples(9, lambda self, _: self.worker)
+
+
+def through_a_helper(index):
+    return transform(index)
+
+
+def same_name_as_an_attribute(dataset, index):
+    return transform(index), dataset.transform
+
+
+def made_on_first_use(dataset, index):
+    global LAZY
+    if LAZY is None:
+        LAZY = Stateful()
+    return LAZY(index)
+
+
+def set_by_init(worker):
+    global NEVER_DEFINED
+    NEVER_DEFINED = DATASET.worker = settings_module.worker = worker
+
+
+def in_scratch(dataset, index):
+    buffer = SCRATCH
+    buffer[0] += index
+    return SCRATCH.copy()
+
+
+def get_or_make(cache, key):
+    if key not in cache:
+        cache[key] = Stateful()
+    return cache[key]
+
+
+def first_time(dataset, index):
+    is_new = index % 3 not in SEEN
+    SEEN.add(index % 3)
+    return is_new
+
+
+def halved(dataset, index):
+    record = RECORDS[index % 2]
+    record["width"][0] /= 2
+    return record["width"][0]
+
+
+def shuffled(dataset, index):
+    random.shuffle(ORDER)
+    return ORDER[0]
+
+
+def imports_it(dataset, index):
+    from tests.isolation.settings_module import counter
+
+    return counter.step()
+
+
+def remembers(dataset, index):
+    if not hasattr(remembers, "step"):
+        remembers.step = Stateful()
+    return remembers.step(index)
+
+
+class OnTheClass(Samples):
+    step = Stateful()
+
+    def __getitem__(self, index):
+        return self.step(index), OnTheClass.step(index), self.helper(index), self.doubled
+
+    @staticmethod
+    def helper(index):
+        return transform(index)
+
+    @property
+    def doubled(self):
+        return transform(1)
+
+
+class Inherits(OnTheClass):
+    def __getitem__(self, index):
+        return super().__getitem__(index), type(self) is Inherits
+
+
+class LazyOnTheClass(Samples):
+    step = None
+
+    @classmethod
+    def load_step(cls):
+        if cls.step is None:
+            cls.step = Stateful()
+        return cls.step
+
+    def __getitem__(self, index):
+        if not hasattr(LazyOnTheClass, "owner"):
+            LazyOnTheClass.owner = worker_id()
+        return self.load_step()(index), self.owner
+
+
+class MadeOnAWorker:
+    def __init__(self, index):
+        self.value = transform(index)
+
+
+def in_a_closure():
+    step, last = Stateful(), None
+
+    def remember(value):
+        nonlocal last
+        last = value
+
+    def load(dataset, index):
+        before = last
+        remember(step(index))
+        return before or 0
+
+    return Samples(9, load)
+
+
+def with_cache(make, warm=False, size=None):
+    cached = functools.lru_cache(size)(make)
+    if warm:
+        cached(0)
+
+    def load(dataset, index):
+        values = cached(index % 2)
+        values /= 2
+        return values.copy()
+
+    return Samples(9, load)
+
+
+@functools.cache
+def cached_transform():
+    return Stateful()
+
+
+CASES = {
+    "global": lambda: Samples(9, lambda _, index: transform(index)),
+    "global in a helper": lambda: Samples(9, lambda _, i: [through_a_helper(n) for n in (i, 1)]),
+    "global named like an attribute": lambda: Samples(9, same_name_as_an_attribute, transform=1),
+    "global table": lambda: Samples(9, lambda _, index: TABLE["train"][0](index)),
+    "global settings": lambda: Samples(9, lambda _, index: CONFIG.step(CONFIG.size)),
+    "global made on first use": lambda: Samples(9, made_on_first_use),
+    "global scratch array": lambda: Samples(9, in_scratch),
+    "global generator": lambda: Samples(9, lambda *_: RNG.random()),
+    "global set": lambda: Samples(9, first_time),
+    "global records": lambda: Samples(9, halved),
+    "global shuffled": lambda: Samples(9, shuffled),
+    "global filled by a helper": lambda: Samples(9, lambda _, i: get_or_make(READY, 0)(i)),
+    "global in collate_fn": lambda: (Samples(9), {"collate_fn": lambda b: transform(b[0])}),
+    "global in a constructor": lambda: Samples(9, lambda _, index: MadeOnAWorker(index).value),
+    "set by worker_init_fn": lambda: (
+        Samples(9, lambda *_: (NEVER_DEFINED, settings_module.worker)),
+        {"worker_init_fn": set_by_init},
+    ),
+    "the dataset as a global": lambda: (DATASET, {"worker_init_fn": set_by_init}),
+    "module attribute": lambda: Samples(9, lambda *_: settings_module.counter.step()),
+    "function of a module": lambda: Samples(9, lambda *_: settings_module.step()),
+    "import in a function": lambda: Samples(9, imports_it),
+    "function attribute": lambda: Samples(9, remembers),
+    "class attribute": lambda: OnTheClass(9),
+    "through super": lambda: Inherits(9),
+    "made on the class": lambda: LazyOnTheClass(9),
+    "closure": in_a_closure,
+    "default": lambda: Samples(9, lambda _, index, step=Stateful(): step(index)),  # noqa: B008
+    "bound method": lambda: Samples(9, lambda _, i, step=Stateful().__call__: step(i)),  # noqa: B008
+    "cached transform": lambda: Samples(9, lambda _, index: cached_transform()(index)),
+    "cached array": lambda: with_cache(lambda _: np.ones(2)),
+    "cached by worker": lambda: with_cache(lambda _: np.full(2, worker_id() + 1.0)),
+    "cached draw": lambda: with_cache(lambda _: np.random.rand(2)),
+    "cached draw from before": lambda: with_cache(lambda _: np.random.rand(2), warm=True),
+    "bounded cache from before": lambda: with_cache(lambda _: np.random.rand(2), True, size=4),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_worker_has_its_own(name):
+    assert_matches_fork(CASES[name])
+
+
+@settings(max_examples=12)
+@given(st.sampled_from(list(CASES)), st.integers(1, 3), st.booleans(), st.booleans())
+def test_with_any_workers(name, workers, persistent, shuffle):
+    options = {"num_workers": workers, "persistent_workers": persistent, "shuffle": shuffle}
+    assert_matches_fork(CASES[name], **options)
+
+
+@pytest.mark.parametrize("name", ["global", "closure", "class attribute"])
+def test_with_deep_isolation(name):
+    expected = list(DataLoader(CASES[name](), None, num_workers=2))
+    assert list(DataLoader(CASES[name](), None, num_workers=2, isolation="deep")) == expected
+
+
+def test_the_program_keeps_its_own_and_nothing_is_left_behind():
+    def snapshot():
+        homes = globals(), vars(OnTheClass), vars(LazyOnTheClass), vars(settings_module)
+        return [dict(names) for names in homes]
+
+    before = snapshot()
+    loaders = [iter(DataLoader(kind(9), num_workers=2)) for kind in (OnTheClass, LazyOnTheClass)]
+    for batches in loaders:
+        next(batches)
+    assert OnTheClass.step is before[1]["step"] and OnTheClass.step.total == transform.total == 0
+    assert LazyOnTheClass.step is None and not hasattr(LazyOnTheClass, "owner")
+    assert OnTheClass.__getitem__ is before[1]["__getitem__"]
+    assert all(len(list(batches)) == 8 for batches in loaders)
+    assert [names.keys() for names in snapshot()] == [names.keys() for names in before]
+    assert vars(OnTheClass)["step"] is before[1]["step"]
+
+
+def test_a_worker_can_pickle_a_function_that_it_has_cloned():
+    dataset = Samples(2, lambda _, index: pickle.loads(pickle.dumps(through_a_helper))(index))
+    assert list(DataLoader(dataset, None, num_workers=2)) == [1, 2]
+
+
+def test_a_cached_result_is_computed_once_and_an_open_file_once_for_each_worker():
+    computed = []
+
+    @functools.cache
+    def table():
+        computed.append(1)
+        return np.arange(3)
+
+    @functools.cache
+    def reader():
+        return open(__file__)
+
+    table()
+    dataset = Samples(8, lambda *_: (table().sum(), reader().fileno(), time.sleep(0.01))[:2])
+    samples = list(DataLoader(dataset, None, num_workers=2))
+    assert computed == [1] and len({descriptor for _, descriptor in samples}) == 2
+    reader().close()
+
+
+def test_a_tokenizer_and_an_albumentations_pipeline():
+    tokenizers, album = pytest.importorskip("tokenizers"), pytest.importorskip("albumentations")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 1, "?": 0}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    pipeline = album.Compose([album.RandomCrop(2, 2), album.HorizontalFlip()], seed=0)
+
+    def load(dataset, index):
+        tokenizer.enable_truncation(index + 1)
+        pipeline.set_random_seed(index)
+        time.sleep(0.001)
+        image = pipeline(image=np.arange(64, dtype=np.uint8).reshape(8, 8))["image"]
+        return len(tokenizer.encode("a " * 99).ids), image.copy()
+
+    # Not against forked workers, which OpenCV's threads can hang.
+    dataset = Samples(24, load)
+    assert_same(list(DataLoader(dataset, 2, num_workers=3)), list(DataLoader(dataset, 2)))
+
+
+CALLS = 0
+
+
+class Recorder:
+    def __init__(self):
+        self.calls, self.seen = 0, []
+
+    def note(self, index):
+        self.calls += 1
+        self.seen.append(index)
+        return index
+
+
+class Guarded:
+    def __init__(self):
+        self.lock, self.count = threading.Lock(), 0
+
+    def hit(self):
+        with self.lock:
+            self.count += 1
+            return self.count
+
+
+def test_workers_can_still_report_to_the_main_thread():
+    seen, ids, by_worker, counts, box = [], set(), {}, collections.Counter(), [0]
+    hits, ticks, state, peaks = np.zeros(8), itertools.count(), types.SimpleNamespace(n=0), []
+    recorder, guarded, record, calls, active = Recorder(), Guarded(), [], 0, []
+    note, helped, tally, step = record.append, [], {"calls": 0, "delay": 0}, Stateful()
+
+    def add_to(log, item):
+        log.append(item)
+
+    class Reporting(Samples):
+        made, total = [], 0
+
+        def __getitem__(self, index):
+            nonlocal calls
+            global CALLS
+            CALLS += 1
+            calls += 1
+            seen.append((index, threading.get_ident()))
+            ids.add(index)
+            by_worker.setdefault(0, []).append(index)
+            counts[0] = counts.get(0, 0) + 1
+            box[0] += 1
+            hits[index] += 1
+            state.n += 1
+            tally["calls"] += 1
+            time.sleep(tally["delay"])
+            next(ticks)
+            note(index)
+            add_to(helped, index)
+            active.append(index)
+            peaks.append(len(active))
+            self.made.append(index)
+            type(self).total += 1
+            return recorder.note(index), guarded.hit(), step(index), transform(index)
+
+    before = CALLS
+    assert len(list(DataLoader(Reporting(8), num_workers=1))) == 8
+    lists = seen, ids, by_worker[0], recorder.seen, record, helped, active, peaks, Reporting.made
+    numbers = counts[0], box[0], hits.sum(), next(ticks), state.n, recorder.calls, guarded.count
+    assert {*map(len, lists), *numbers, calls, CALLS - before, tally["calls"], Reporting.total} == {
+        8
+    }
+    assert step.total == 0
+
+
+def test_what_a_lock_guards_stays_shared():
+    lock, state, order = threading.Lock(), {"active": 0, "peak": 0}, []
+    both = threading.Barrier(2, timeout=20)
+
+    def load(dataset, index):
+        with lock:
+            state["active"] += 1
+            state["peak"] = max(state["peak"], state["active"])
+            order.append(index)
+            position = order.index(index)
+        both.wait()
+        with lock:
+            state["active"] -= 1
+        return position
+
+    assert sorted(DataLoader(Samples(2, load), None, num_workers=2)) == [0, 1]
+    assert state == {"active": 0, "peak": 2}
+
+
+def test_the_main_thread_can_still_steer_persistent_workers():
+    flags, options, scale = {"offset": 0}, types.SimpleNamespace(offset=0), 1
+    dataset = Samples(
+        2, lambda _, i: scale * i + flags["offset"] + options.offset + 0 * transform(0)
+    )
+    loader = DataLoader(dataset, None, num_workers=2, persistent_workers=True)
+    assert list(loader) == [0, 1]
+    flags["offset"], options.offset, scale = 10, 100, 2
+    assert list(loader) == [110, 112]
+    loader.close()
+
+
+def test_data_that_is_only_read_is_not_copied_and_a_model_in_training_raises_no_alarm():
+    class Experiment(torch.nn.Linear):
+        size = 2
+
+    records, model = [{"box": [n]} for n in range(99)], Experiment(1, 1)
+    dataset = Samples(8, lambda _, index: (id(records[index]), model.size, model.in_features))
+    for index, sample in enumerate(DataLoader(dataset, None, num_workers=2)):
+        model.weight.detach().add_(1)
+        assert sample == [id(records[index]), 2, 1]
+
+
+def test_a_script_without_source():
+    source = """
+        from threadloader import DataLoader
+
+        class Shift:
+            total = 0
+            def __call__(self, index):
+                self.total += index
+                return self.total
+
+        shift, seen = Shift(), []
+
+        class Rows:
+            def __len__(self): return 6
+            def __getitem__(self, index): return seen.append(index) or shift(index)
+
+        print(list(DataLoader(Rows(), None, num_workers=2)), len(seen))
+    """
+    assert run_script(source) == "[0, 1, 2, 4, 6, 9] 6\n"
+
+
+def test_an_installed_packages_own_transform(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "installed_data.py").write_text(
+        "from torch.utils.data import Dataset\n"
+        "class Rows(Dataset):\n"
+        "    def __len__(self): return 9\n"
+        "    def __getitem__(self, index): return STEP(index)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    module = __import__("installed_data")
+    module.STEP = Stateful()
+    assert_matches_fork(lambda: module.Rows())
+    del sys.modules["installed_data"]

@@ -1,0 +1,200 @@
+"""Gives each worker its own standard streams, warning filters and asyncio event loop.
+
+Python has one of each for the whole process. Context managers that swap them would, on a worker,
+silence the training thread, and two that overlap would restore each other's values for good.
+"""
+
+import asyncio
+import contextlib
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .current import current
+from .patching import divert, once, set_module_property
+
+_STREAMS = ("stdout", "stderr")
+_WARNING_SETTINGS = ("filters", "showwarning", "_showwarnmsg_impl")
+
+_lock = threading.RLock()
+
+
+def _on_workers(replacement: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:
+    return lambda: None if current.overrides is None else replacement
+
+
+@once
+def patch_process_state() -> None:
+    redirect: Any = contextlib._RedirectStream
+    divert(redirect.__enter__, _on_workers(_enter_redirect))
+    divert(redirect.__exit__, _on_workers(_exit_redirect))
+    _patch_warnings()
+    policy = getattr(asyncio.events, "BaseDefaultEventLoopPolicy", None)
+    if policy:  # from Python 3.14 on, a process's main thread is not given a loop either
+        divert(policy.get_event_loop, _on_workers(_get_event_loop))
+
+
+def release_process_state(overrides: dict[Any, Any]) -> None:
+    """Undoes what a worker has left behind."""
+    for name in _STREAMS:
+        _redirect(overrides, name, _NOT_REDIRECTED)
+    loop = overrides.pop("event loop", None)
+    if loop and not loop.is_running():
+        loop.close()
+
+
+# ---- stdout and stderr
+
+_NOT_REDIRECTED: Any = object()
+
+
+class _Router:
+    """Stands in for `sys.stdout` or `sys.stderr` while any worker has redirected it."""
+
+    def __init__(self, name: str, shared: Any) -> None:
+        vars(self).update(_name=name, _shared=shared)
+
+    def __getattr__(self, attribute: str) -> Any:
+        stream = (current.overrides or {}).get(self._name, self._shared)
+        if stream is None and attribute in ("write", "flush"):  # print() allows for None
+            return lambda *text: None
+        return getattr(stream, attribute)
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        setattr((current.overrides or {}).get(self._name, self._shared), attribute, value)
+
+
+_redirecting = dict.fromkeys(_STREAMS, 0)  # how many workers are
+# Before Python 3.12, print() crashes if its stream is freed meanwhile. So routers are reused.
+_routers: dict[str, list[_Router]] = {name: [] for name in _STREAMS}
+
+
+def _shared_stream(name: str) -> Any:
+    stream = getattr(sys, name)
+    return stream._shared if type(stream) is _Router else stream
+
+
+def _redirect(overrides: dict[Any, Any], name: str, stream: Any) -> None:
+    with _lock:
+        _redirecting[name] -= name in overrides
+        if stream is _NOT_REDIRECTED or type(stream) is _Router or stream is _shared_stream(name):
+            overrides.pop(name, None)
+        else:
+            overrides[name] = stream
+        _redirecting[name] += name in overrides
+        installed = getattr(sys, name)
+        if not _redirecting[name] and type(installed) is _Router:
+            setattr(sys, name, installed._shared)
+        elif _redirecting[name] and type(installed) is not _Router:
+            routers = _routers[name]
+            if not routers or routers[-1]._shared is not installed:
+                routers[:] = *routers[-7:], _Router(name, installed)
+            setattr(sys, name, routers[-1])
+
+
+def _enter_redirect(manager: Any) -> Any:
+    assert current.overrides is not None
+    manager._old_targets.append(current.overrides.get(manager._stream, _NOT_REDIRECTED))
+    _redirect(current.overrides, manager._stream, manager._new_target)
+    return manager._new_target
+
+
+def _exit_redirect(manager: Any, *exception: Any) -> None:
+    assert current.overrides is not None
+    _redirect(current.overrides, manager._stream, manager._old_targets.pop())
+
+
+class WorkerSys:
+    """What `sys` means in a worker's clone of a function that assigns to `sys.stdout`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STREAMS:
+            return (current.overrides or {}).get(name, _shared_stream(name))
+        return getattr(sys, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _STREAMS:
+            setattr(sys, name, value)
+        elif current.overrides is not None:
+            _redirect(current.overrides, name, value)
+
+
+# ---- Warning filters
+
+
+def _patch_warnings() -> None:
+    if getattr(sys.flags, "context_aware_warnings", False):  # then Python does this itself
+        return
+    module: Any = warnings
+    enter = module.catch_warnings.__enter__
+
+    def enter_on_worker(manager: Any) -> Any:
+        _make_settings_per_worker()
+        return enter.__wrapped__(manager)
+
+    divert(enter, _on_workers(enter_on_worker))
+    divert(module._add_filter, _on_workers(_add_filter))
+    divert(module.resetwarnings, _on_workers(lambda: _set_filters([])))
+    divert(module._showwarnmsg, _on_workers(_show_warning))
+
+
+@once
+def _make_settings_per_worker() -> None:
+    for name in _WARNING_SETTINGS:
+        _make_per_worker(name)
+
+
+def _make_per_worker(name: str) -> None:
+    shared = vars(warnings)
+
+    def assign(value: Any) -> None:
+        if current.overrides is None:
+            shared[name] = value
+        elif value is shared[name]:
+            current.overrides.pop(name, None)
+        else:
+            current.overrides[name] = value
+
+    set_module_property(
+        warnings, name, lambda: (current.overrides or {}).get(name, shared[name]), assign
+    )
+
+
+def _set_filters(filters: list[Any]) -> None:
+    _make_settings_per_worker()
+    module: Any = warnings
+    module.filters = filters
+    module._filters_mutated()
+
+
+def _add_filter(*item: Any, append: bool) -> None:
+    others = [each for each in warnings.filters if each != item]
+    if not append:
+        _set_filters([item, *others])
+    elif item not in warnings.filters:
+        _set_filters([*others, item])
+
+
+def _show_warning(message: Any) -> None:
+    module: Any = warnings
+    if module.showwarning is module._showwarning_orig:
+        module._showwarnmsg_impl(message)
+    else:
+        fields = ("message", "category", "filename", "lineno", "file", "line")
+        module.showwarning(*(getattr(message, name) for name in fields))
+
+
+# ---- asyncio
+
+
+def _get_event_loop(policy: Any) -> Any:
+    """asyncio makes a loop on demand for the main thread alone, which a forked worker is."""
+    assert current.overrides is not None
+    is_worker = not hasattr(threading.current_thread(), "started_by_worker")
+    if is_worker and policy._local._loop is None and not policy._local._set_called:
+        if "event loop" not in current.overrides:
+            current.overrides["event loop"] = policy.new_event_loop()
+        policy.set_event_loop(current.overrides["event loop"])
+    return type(policy).get_event_loop.__wrapped__(policy)

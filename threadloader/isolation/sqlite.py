@@ -1,0 +1,124 @@
+"""Opens a connection for each worker in place of one that sqlite ties to the main thread."""
+
+import sqlite3
+from contextlib import closing
+from typing import Any, NamedTuple
+
+_EXTENSIONS = ("function_list", "collation_list")
+
+
+class Recipe(NamedTuple):
+    """What it takes to open an equivalent connection."""
+
+    files: dict[str, str]  # by schema name; "" for one that has to be copied from memory
+    detect_types: int
+
+
+def recipe_for(connection: sqlite3.Connection) -> Recipe | None:
+    """None if it is closed, or has what no other connection can be given, such as functions."""
+    try:
+        with closing(sqlite3.connect(":memory:")) as plain:
+            if any(
+                _names(connection, f"pragma {x}") - _names(plain, f"pragma {x}")
+                for x in _EXTENSIONS
+            ):
+                return None
+        if _rows(connection, "select 1 from sqlite_temp_master"):
+            return None
+        listed = _rows(connection, "pragma database_list")
+        files = {_text(name): _text(file) for _, name, file in listed if _text(name) != "temp"}
+        if connection.in_transaction or not all(files.values()):
+            if len(files) > 1:
+                return None
+            files = {"main": ""}
+        return Recipe(files, _detected_types(connection))
+    except sqlite3.Error:
+        return None
+
+
+def reopen(original: sqlite3.Connection, recipe: Recipe) -> sqlite3.Connection:
+    """It is opened here and used on the worker, so sqlite's check of the thread is off."""
+    connection = sqlite3.Connection.__new__(type(original))
+    sqlite3.Connection.__init__(
+        connection,
+        recipe.files["main"] or ":memory:",
+        detect_types=recipe.detect_types,
+        isolation_level=original.isolation_level,
+        check_same_thread=False,
+    )
+    for name, file in recipe.files.items():
+        if name != "main":
+            connection.execute("attach ? as ?", (file, name))
+        elif not file and _rows(original, "select 1 from sqlite_master"):
+            connection.deserialize(original.serialize())  # with what is not yet committed
+    connection.row_factory, connection.text_factory = original.row_factory, original.text_factory
+    return connection
+
+
+class _Cursor(sqlite3.Cursor):
+    """Takes the place of a cursor that has run a query, whose remaining rows cannot be copied."""
+
+    def _require_query(self) -> None:
+        if self.description is None:
+            raise sqlite3.ProgrammingError(
+                "this cursor's query ran before the loader started, and a worker cannot take over "
+                "its rows. Run the query in __iter__ or __getitem__."
+            )
+
+    def __next__(self) -> Any:
+        self._require_query()
+        return super().__next__()
+
+    def fetchone(self) -> Any:
+        self._require_query()
+        return super().fetchone()
+
+    def fetchmany(self, *args: Any, **kwargs: Any) -> list[Any]:
+        self._require_query()
+        return super().fetchmany(*args, **kwargs)
+
+    def fetchall(self) -> list[Any]:
+        self._require_query()
+        return super().fetchall()
+
+
+def copy_cursor(original: sqlite3.Cursor, connection: sqlite3.Connection) -> sqlite3.Cursor:
+    cursor = _Cursor(connection) if original.description else sqlite3.Cursor(connection)
+    cursor.row_factory, cursor.arraysize = original.row_factory, original.arraysize
+    return cursor
+
+
+def _rows(connection: sqlite3.Connection, query: str) -> list[Any]:
+    with closing(sqlite3.Cursor(connection)) as cursor:  # which ignores the row_factory
+        return cursor.execute(query).fetchall()
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else bytes(value).decode()
+
+
+def _names(connection: sqlite3.Connection, query: str) -> set[str]:
+    rows = _rows(connection, query)
+    return {_text(row[1] if isinstance(row[0], int) else row[0]) for row in rows}
+
+
+def _detected_types(connection: sqlite3.Connection) -> int:
+    """A connection does not tell its `detect_types`, so this tries both kinds out."""
+    found = 0
+    with closing(sqlite3.Cursor(connection)) as cursor:
+        if cursor.execute('select 1 as "a [b]"').description[0][0] == "a":
+            found |= sqlite3.PARSE_COLNAMES
+    converted, before = [], sqlite3.converters.get("INT")
+
+    def convert(value: bytes) -> Any:
+        converted.append(value)
+        return (before or int)(value)
+
+    sqlite3.register_converter("INT", convert)
+    try:
+        _rows(connection, "select rootpage from sqlite_master limit 1")
+    finally:
+        del sqlite3.converters["INT"]
+        if before:
+            sqlite3.register_converter("INT", before)
+    return found | (sqlite3.PARSE_DECLTYPES if converted else 0)
