@@ -121,9 +121,7 @@ class DataLoader(ControlledLoader[T_co], AccelerateHook):
         return DeferredEpoch(super().__iter__, self._index_sampler)  # type: ignore[return-value]
 
     def _get_iterator(self) -> ThreadIterator:
-        iterator = ThreadIterator(self, self._epoch_control)
-        self._epoch_control.history.iterators.add(iterator)
-        return iterator
+        return ThreadIterator(self, self._epoch_control)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_epoch_control": copy.copy(self._epoch_control)}

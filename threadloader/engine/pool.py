@@ -1,4 +1,9 @@
-"""The thread pool. It holds no reference to its owner, so dropping that can stop the threads."""
+"""The thread pool. It holds no reference to its owner, so dropping that can stop the threads.
+
+Ctrl-C can cut the training thread's code short after any call. So that thread uses only locks and
+queues written in C, whose operations happen whole or not at all, and every wait repeats whatever
+an interrupted call may have left undone. threading.Condition and Thread.start are not safe there.
+"""
 
 import atexit
 import math
@@ -12,11 +17,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import count
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
 from ..isolation.forking import fork_gate, register_fork_hooks
 from . import shutdown
+from .interrupts import run_uninterrupted
 from .jobs import Interrupted, Job, Worker
 from .pacing import ON_DEMAND
 
@@ -41,16 +48,20 @@ class Pool:
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
-        self.stopped = False
+        self.stopped = self._joined = False
         self._pid = os.getpid()
         # Reentrant, since the garbage collector may call stop() on a thread that holds it.
         self._lock = threading.RLock()
-        self._progress = threading.Condition(self._lock)
-        self._wakeups = [threading.Condition(self._lock) for _ in workers]
+        # An item in one of these tells its thread to look at the pool's state again.
+        self._progress: SimpleQueue[object] = SimpleQueue()
+        self._wakeups: list[SimpleQueue[object]] = [SimpleQueue() for _ in workers]
+        self._owner: list[weakref.ref[object]] = []
         self._own: list[deque[_Task]] = [deque() for _ in workers]
         self._shared: deque[_Task] = deque()
         self._turns = count()
-        self._threads: dict[int, threading.Thread] = {}
+        self._threads: dict[int, threading.Thread] = {}  # each worker's latest
+        self._serving: set[int] = set()  # the workers whose thread will look for more work
+        self._idle: set[int] = set()  # those that sleep, and have not been woken yet
         self._running: dict[int, Job] = {}
         self._awaited: Callable[[], object] | None = None
         self._pace = len(workers)
@@ -63,44 +74,52 @@ class Pool:
         """Whether this is a forked child's copy, which has none of the threads."""
         return self._pid != os.getpid()
 
+    def close_with(self, owner: object) -> None:
+        """Closes the pool when `owner` is collected."""
+        weakref.finalize(owner, self.close).atexit = False  # `_stop_all` is more thorough
+        # Ctrl-C can abort that finalizer, but not these callbacks, which run no Python.
+        self._owner = [weakref.ref(owner, wakeup.put) for wakeup in self._wakeups]
+
     def submit(self, job: Job) -> None:
         self._require_usable()
         if not job.parts:
             return
+        self._start_threads()
         with self._lock:
             for number, part in enumerate(job.parts):
                 queue = self._shared if part.worker is None else self._own[part.worker]
                 queue.append(_Task(next(self._turns), job, number))
-            self._start_and_wake()
+            self._wake()
 
     def wait(self, ready: Callable[[], object], seconds: float | None) -> bool:
         """Waits for `ready()`, which is tried whenever a job ends. False if the time ran out."""
         self._require_usable()
-        with self._lock:
-            if ready():
-                return True
+        if ready():
+            return True
+        try:
             self._awaited = ready
-            try:
-                self._start_and_wake()
-                in_time = self._wait_for(lambda: self.stopped or ready(), seconds)
-            finally:
-                self._awaited = None
+            self._start_threads()
+            in_time = self._wait_for(ready, math.inf if seconds is None else seconds)
+        finally:
+            self._awaited = None
         self._require_usable()
         return in_time
 
-    def _wait_for(self, ready: Callable[[], object], seconds: float | None) -> bool:
-        start, limit = monotonic(), math.inf if seconds is None else seconds
+    def _wait_for(self, ready: Callable[[], object], limit: float) -> bool:
+        start, waited = monotonic(), 0.0
         patience = min(_STALL_SECONDS + _STALL_PARTS * self._last_part_cpu, limit / 2)
-        waited = 0.0
-        # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
-        while not self._progress.wait_for(ready, min(_STALL_SECONDS, limit - waited)):
-            waited = monotonic() - start
-            if waited >= limit:
-                return False
-            if waited >= patience and self._pace < len(self.workers):
-                self._stalled = set(self._running)
+        while True:
+            with self._lock:
+                if self.stopped or ready():
+                    return True
+                if waited >= limit:
+                    return False
+                if waited >= patience and self._pace < len(self.workers):
+                    self._stalled = set(self._running)
                 self._wake()
-        return True
+            # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
+            _sleep_on(self._progress, min(_STALL_SECONDS, limit - waited))
+            waited = monotonic() - start
 
     def set_pace(self, pace: int) -> None:
         """Sets how many workers may run at once, or ON_DEMAND."""
@@ -113,28 +132,34 @@ class Pool:
         """Lets the threads end once they are idle. More work starts them again."""
         if not (self.stopped or self.is_forked_copy):
             with self._lock:
+                self._wake_all()
                 self._winding_down = True
-                for wakeup in self._wakeups:
-                    wakeup.notify()
 
-    def stop(self) -> list[threading.Thread]:
-        """Drops the waiting work and tells the threads to end. Returns them, without waiting."""
+    def stop(self) -> None:
+        """Drops the waiting work and tells the threads to end, without waiting for them."""
         if self.stopped or self.is_forked_copy:
-            return []
+            return
         with self._lock:
+            if self.stopped:
+                return
+            self._wake_all()  # first, so that no thread sleeps on in a pool that counts as stopped
+            self._progress.put(None)
             self.stopped = True
-            self._progress.notify_all()
-            for number, worker in enumerate(self.workers):
+            for worker in self.workers:
                 worker.stopping = True
-                self._wakeups[number].notify()
-            idle = [w for number, w in enumerate(self.workers) if number not in self._threads]
-            threads = list(self._threads.values())
-        for worker in idle:
+            threadless = [w for number, w in enumerate(self.workers) if number not in self._serving]
+        for worker in threadless:
             worker.release()
-        return threads
 
     def close(self) -> None:
-        shutdown.join(self.stop())
+        """Stops the pool, and waits briefly for its threads."""
+        if not (self._joined or self.is_forked_copy):
+            self.stop()
+            shutdown.join(self.threads())
+            self._joined = True
+
+    def threads(self) -> list[threading.Thread]:
+        return list(self._threads.values())
 
     def busy_threads(self) -> list[threading.Thread]:
         threads = self._threads.copy()
@@ -158,22 +183,33 @@ class Pool:
         if self.stopped:
             raise RuntimeError("the loader was closed during this epoch")
 
-    def _start_and_wake(self) -> None:
-        self._winding_down = False
-        if len(self._threads) < len(self.workers) and not self.stopped:
-            _pools_to_stop_at_exit().add(self)
-            register_fork_hooks()
-            for number in sorted(set(range(len(self.workers))) - set(self._threads)):
-                name = f"threadloader-{number}"
-                thread = threading.Thread(None, self._serve, name, [number], daemon=True)
-                thread.start()
-                self._threads[number] = thread
-        self._wake()
+    def _start_threads(self) -> None:
+        with self._lock:
+            self._winding_down = False
+        if len(self._serving) < len(self.workers):
+            run_uninterrupted(self._start_missing_threads)
+
+    def _start_missing_threads(self) -> None:
+        _pools_to_stop_at_exit().add(self)
+        register_fork_hooks()
+        with self._lock:
+            for number in range(len(self.workers)):
+                if number not in self._serving and not self.stopped:
+                    name = f"threadloader-{number}"
+                    thread = threading.Thread(None, self._serve, name, [number], daemon=True)
+                    thread.start()
+                    self._threads[number] = thread
+                    self._serving.add(number)
 
     def _wake(self) -> None:
         for number in self._candidates():
-            if number not in self._running and (self._own[number] or self._shared):
-                self._wakeups[number].notify()
+            if number in self._idle and (self._own[number] or self._shared):
+                self._wakeups[number].put(None)
+                self._idle.discard(number)
+
+    def _wake_all(self) -> None:
+        for wakeup in self._wakeups:
+            wakeup.put(None)
 
     def _candidates(self) -> Sequence[int]:
         """Returns the workers that the pace allows to start a part now."""
@@ -181,7 +217,7 @@ class Pool:
             return range(len(self.workers))
         limit = self._pace
         if limit == ON_DEMAND:
-            limit = self._awaited is not None and not self._awaited()
+            limit = (awaited := self._awaited) is not None and not awaited()
         if len(self._running) >= limit:
             return ()
         heads = [
@@ -202,11 +238,8 @@ class Pool:
                 worker.release()
 
     def _run_next(self, number: int) -> bool:
-        with self._lock:
-            task = self._claim(number)
-            if task is None:
-                del self._threads[number]
-                return False
+        if (task := self._claim(number)) is None:
+            return False
         with fork_gate:
             seconds = task.job.run(task.part, self.workers[number], BaseException)
         with self._lock:
@@ -214,8 +247,8 @@ class Pool:
             self._stalled.discard(number)
             self._last_part_cpu = seconds[1]
             task.job.record(*seconds)
-            if not task.job.unfinished and self._awaited and self._awaited():
-                self._progress.notify()
+            if not task.job.unfinished and (awaited := self._awaited) and awaited():
+                self._progress.put(None)
             del task  # were this the batch's last holder, freeing it here could call the device
             if self._pace < len(self.workers):
                 self._wake()
@@ -223,15 +256,31 @@ class Pool:
 
     def _claim(self, number: int) -> _Task | None:
         """Waits for a part. None tells the thread to end."""
-        while not self.stopped:
-            queue = self._own[number] or self._shared
-            if queue and number in self._candidates():
-                self._running[number] = queue[0].job
-                return queue.popleft()
-            woken = self._wakeups[number].wait(_LINGER_SECONDS if self._winding_down else None)
-            if not woken and self._winding_down:
-                break
-        return None
+        woken = True
+        while True:
+            if self._owner and self._owner[number]() is None:
+                self.stop()
+            with self._lock:
+                self._idle.discard(number)
+                queue = self._own[number] or self._shared
+                if not self.stopped and queue and number in self._candidates():
+                    self._running[number] = queue[0].job
+                    return queue.popleft()
+                if self.stopped or (self._winding_down and not woken):
+                    self._serving.discard(number)
+                    return None
+                self._idle.add(number)
+                seconds = _LINGER_SECONDS if self._winding_down else None
+            woken = _sleep_on(self._wakeups[number], seconds)
+
+
+def _sleep_on(wakeups: SimpleQueue[object], seconds: float | None) -> bool:
+    """Returns False if the time ran out."""
+    try:
+        wakeups.get(timeout=seconds)
+    except Empty:
+        return False
+    return True
 
 
 class InlinePool(Pool):
@@ -257,5 +306,7 @@ def _pools_to_stop_at_exit() -> weakref.WeakSet[Pool]:
 
 def _stop_all() -> None:
     pools = [pool for pool in _pools if not pool.is_forked_copy]
-    threads = {thread for pool in pools for thread in pool.stop()}
+    for pool in pools:
+        pool.stop()
+    threads = {thread for pool in pools for thread in pool.threads()}
     shutdown.end_at_exit(threads, {thread for pool in pools for thread in pool.busy_threads()})

@@ -1,7 +1,6 @@
 """The iterator. It starts an epoch with exactly the random draws that torch's own would make."""
 
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -39,12 +38,15 @@ class ThreadIterator(_BaseDataLoaderIter):
         self._history = self._control.history
         self._group: WorkerGroup | None = None
         self._prefetcher: Prefetcher | None = None
+        self._closed = False
+        self._history.iterators.add(self)  # first, so that close() finds it after a Ctrl-C
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Starts an epoch. torch calls this again for each later epoch of persistent workers."""
         if self._group is None or self._group.pool.stopped or self._group.pool.is_forked_copy:
-            self._group, self._prefetcher, self._closed, first_iter = None, None, False, True
+            self._group, self._prefetcher, first_iter = None, None, True
+        self._closed = False
         self._timer, resumes = LoopTimer(self._history.counters), self._history.saved is not None
         try:
             if self._prefetcher is not None:
@@ -138,8 +140,7 @@ class ThreadIterator(_BaseDataLoaderIter):
         if self._group is None or resumes or not self._group.can_reuse(catalog, isolates):
             self._stop_workers()
             self._group = WorkerGroup(settings, catalog, isolates, position.base_seed)
-            self._finalizer = weakref.finalize(self, self._group.pool.close)
-            self._finalizer.atexit = False  # engine/shutdown.py is more thorough
+            self._group.pool.close_with(self)
         if settings.iterable and not resumes:
             used = position.reuses or not settings.threaded  # otherwise each has a fresh copy
             workers = self._group.workers
@@ -194,7 +195,7 @@ class ThreadIterator(_BaseDataLoaderIter):
 
     def _stop_workers(self) -> None:
         if self._group is not None:
-            self._finalizer()
+            self._group.pool.close()
 
 
 class DeferredEpoch(Iterator[Any]):
