@@ -30,7 +30,7 @@ def fails_at_five(dataset, index):
 
 def test_public_names():
     assert set(threadloader.__all__) == {
-        *("DataLoader", "convert", "datasets", "fuse", "install", "transforms")
+        *("DataLoader", "convert", "datasets", "fuse", "install", "transforms", "verify")
     }
 
 

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import queue
 import signal
 import sqlite3
 import warnings
@@ -54,6 +55,12 @@ def test_a_counter_that_workers_also_read():
     with pytest.warns(UserWarning, match="variable calls in .*load.*attribute of the dataset"):
         run(Samples(4, load))
     assert calls == 4
+
+
+def test_a_queue_that_workers_both_fill_and_empty():
+    dataset = Samples(4, lambda s, index: s.ready.put(index) or s.ready.get(), ready=queue.Queue())
+    with pytest.warns(UserWarning, match="dataset.ready. They all share that queue"):
+        run(dataset)
 
 
 def set_device(worker):

@@ -54,19 +54,37 @@ def add_remedy(error: BaseException, handles: list[str]) -> None:
             error.add_note(remedy + early)
 
 
+class IsolationWarning(UserWarning):
+    """Says that batches may differ from those of torch's worker processes, and what to change."""
+
+
 def warn_of_shared_state(survey: Survey, variables: Variables, workers: int) -> None:
     """Warns, before the first batch, of all that could make it differ from a forked worker's."""
-    for message in _handle_warnings(survey, workers):
-        warnings.warn(message, stacklevel=2)
-    for path in variables.policy.counters:
-        warnings.warn(
-            f"Workers both add to {spell(path)} and read it. They all share it, whereas processes "
-            "would each count on their own. For one value per worker, keep it in an attribute of "
-            "the dataset. If sharing is meant, guard it with a threading.Lock.",
-            stacklevel=2,
-        )
-    for message in _process_warnings(variables.functions, workers):
-        warnings.warn(message, stacklevel=2)
+    counters = (
+        f"Workers both add to {spell(path)} and read it. They all share it, whereas processes "
+        "would each count on their own. For one value per worker, keep it in an attribute of "
+        "the dataset. If sharing is meant, guard it with a threading.Lock."
+        for path in variables.policy.counters
+    )
+    queues = (
+        f"Workers both put into and get from {spell(path)}. They all share that queue, and so take "
+        "each other's items. Make it in __iter__ or worker_init_fn."
+        for path in survey.queues[:_MOST_WARNINGS]
+        if workers > 1 and _puts_and_gets(variables.functions, spell(path))
+    )
+    handles, process = (
+        _handle_warnings(survey, workers),
+        _process_warnings(variables.functions, workers),
+    )
+    for message in (*handles, *counters, *queues, *process):
+        warnings.warn(message, IsolationWarning, stacklevel=2)
+
+
+def _puts_and_gets(functions: list[FunctionType], path: str) -> bool:
+    name = re.sub(r"^the (global|variable) | in \S+$", "", path).rpartition(".")[2]
+    paths = (access.path for each in functions for access in accesses_in(each.__code__))
+    calls = {path[-2].removesuffix("_nowait") for path in paths if path[-3:-2] == (name,)}
+    return {"put", "get"} <= calls
 
 
 def _handle_warnings(survey: Survey, workers: int) -> Iterator[str]:

@@ -7,6 +7,7 @@ when the budgets run out.
 import array
 import functools
 import io
+import queue
 import sqlite3
 import types
 from collections import deque
@@ -106,6 +107,7 @@ class Survey:
         self.uncopied: set[int] = set()  # filled by Copy, where copying fails
         self.bulk: list[tuple[Path, Any]] = []  # shared, although a worker could change it
         self.handles: list[tuple[Path, str]] = []
+        self.queues: list[Path] = []
         self.deferred: dict[int, Path] = {}  # the lists whose datasets are copied on demand
         self.generators: list[Any] = []  # `seed=` numbers them in this order, so it must stay
         self.generator_paths: list[Path] = []
@@ -239,6 +241,8 @@ class Survey:
             return How.DEEP if self._afford(path, value, id(value), size) else None
         if kinds.is_instance(value, "tokenizers", "Tokenizer"):
             return How.DEEP  # each call rewrites its padding and truncation
+        if issubclass(kind, queue.Queue | queue.SimpleQueue):
+            self.queues.append(path)
         if kind is types.GeneratorType:  # one that has ended
             return None
         if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools"):

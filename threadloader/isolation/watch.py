@@ -9,6 +9,7 @@ from typing import Any
 
 from . import kinds
 from .checksums import full_checksum, pieces_of, spot_checksum
+from .hazards import IsolationWarning
 from .survey import Path, Survey, spell
 from .variables import Variables
 
@@ -78,7 +79,7 @@ class Watch:
             )
         self._told = bool(messages)
         for message in messages:
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, IsolationWarning, stacklevel=2)
 
     def _filled_containers(self) -> Iterator[str]:
         for path, container in self._containers:
