@@ -18,13 +18,13 @@ from torchvision import tv_tensors
 
 from tests.loaders import Samples, assert_matches_fork
 from threadloader import DataLoader
-from threadloader.isolation.copying import Copy
-from threadloader.isolation.survey import Survey
+from threadloader.isolation.copying import WorkerCopy
+from threadloader.isolation.plan import CopyPlan
 
 
 def copied(value):
-    twins = Copy(Survey({"dataset": value}, copy_long_lists=False))
-    return twins[value], twins
+    clones = WorkerCopy(CopyPlan({"dataset": value}, copy_long_lists=False))
+    return clones[value], clones
 
 
 class Colour(enum.Enum):
@@ -186,8 +186,8 @@ def test_bulk_data_and_means_of_communication_are_shared():
         "parameter": torch.nn.Parameter(torch.zeros(1)),
         "module": np,
     }
-    twin, _ = copied(Samples(1, **shared))
-    assert [name for name, value in shared.items() if getattr(twin, name) is not value] == []
+    clone, _ = copied(Samples(1, **shared))
+    assert [name for name, value in shared.items() if getattr(clone, name) is not value] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is shared")
@@ -235,9 +235,9 @@ def test_copies_do_not_pile_up_in_cycles_or_method_caches():
 
 def test_many_small_arrays_count_as_bulk():
     arrays = [np.zeros(1 << 20, np.uint8) for _ in range(100)]
-    twin, _ = copied(Samples(1, arrays=arrays, scratch=np.zeros(9)))
-    assert sum(a is not b for a, b in zip(arrays, twin.arrays, strict=True)) <= 32
-    assert twin.scratch.base is None
+    clone, _ = copied(Samples(1, arrays=arrays, scratch=np.zeros(9)))
+    assert sum(a is not b for a, b in zip(arrays, clone.arrays, strict=True)) <= 32
+    assert clone.scratch.base is None
 
 
 class Clip(Samples):
@@ -255,7 +255,7 @@ def test_datasets_in_a_long_list_are_copied_when_they_are_used():
         return ConcatDataset([Clip(2, shared) for _ in range(12_000)]), {"sampler": [*range(9)] * 3}
 
     assert_matches_fork(make)
-    assert len(Survey({"dataset": make()[0]}, False, 8, may_defer=True).copied) < 20
+    assert len(CopyPlan({"dataset": make()[0]}, False, 8, may_defer=True).copied) < 20
 
 
 def test_so_are_those_in_a_long_dict():
@@ -279,14 +279,14 @@ def test_so_are_those_in_a_long_dict():
 )
 def test_the_work_of_copying_is_bounded_whatever_the_shape(rows):
     dataset = ConcatDataset([Samples(1, rows=rows()) for _ in range(100)])
-    assert len(Survey({"dataset": dataset}, False, 8).copied) < 12_000
+    assert len(CopyPlan({"dataset": dataset}, False, 8).copied) < 12_000
 
 
 def test_a_transform_is_copied_although_data_has_used_up_the_budget():
     records = [[{"box": [n]} for n in range(2000)] for _ in range(20)]
     original = Samples(1, records=records, a=[[[[[[Slotted()]]]]]])
-    twin, _ = copied(original)
-    assert twin.a[0][0][0][0][0][0] is not original.a[0][0][0][0][0][0]
+    clone, _ = copied(original)
+    assert clone.a[0][0][0][0][0][0] is not original.a[0][0][0][0][0][0]
 
 
 def test_cycles_and_long_chains():
@@ -294,8 +294,8 @@ def test_cycles_and_long_chains():
     for _ in range(5000):
         node.next = node = Samples(1, previous=node)
     head.cycle = ([head],)
-    twin, _ = copied(head)
-    assert twin is not head and twin.cycle[0][0] is twin
+    clone, _ = copied(head)
+    assert clone is not head and clone.cycle[0][0] is clone
 
 
 def test_a_copys_finaliser_does_not_run():
@@ -312,9 +312,9 @@ def test_a_copys_finaliser_does_not_run():
 
 
 def test_an_infinite_counter_is_copied_where_python_can():
-    twin, _ = copied(original := Samples(1, numbers=itertools.count(5)))
-    if twin.numbers is not original.numbers:
-        assert next(twin.numbers) == next(original.numbers) == 5
+    clone, _ = copied(original := Samples(1, numbers=itertools.count(5)))
+    if clone.numbers is not original.numbers:
+        assert next(clone.numbers) == next(original.numbers) == 5
 
 
 def test_deep_isolation_copies_bulk_data_too():

@@ -58,8 +58,8 @@ class Prefetcher:
 
     def start(self) -> None:
         """Starts the epoch on each worker, and submits the first jobs."""
-        if self._group.watch:
-            self._group.watch.start()
+        if self._group.detector:
+            self._group.detector.start()
         for worker in self._group.workers:
             worker.prepare_pipe(self._route.epoch)
         for job in self._starts:
@@ -143,8 +143,8 @@ class Prefetcher:
         if loaded.stream_ended:
             self._window.retire(request.worker)
         counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
-        if self._group.watch and self._taken.bit_count() == 1:  # ever more rarely
-            self._group.watch.check(is_last=False)
+        if self._group.detector and self._taken.bit_count() == 1:  # ever more rarely
+            self._group.detector.check(is_last=False)
         return loaded
 
     def _deliver(self, job: _BatchJob) -> Any:
@@ -162,8 +162,8 @@ class Prefetcher:
     def _end(self) -> None:
         for job in self._starts:
             self._window.finish(job)
-        if self._group.watch:
-            self._group.watch.check(is_last=True)
+        if self._group.detector:
+            self._group.detector.check(is_last=True)
         self._skips.end_epoch()
         self._raise_start_failure()
 

@@ -1,8 +1,8 @@
 """An iterator's workers, with the isolation that their route calls for."""
 
 from ..engine.pool import InlinePool, Pool
+from ..isolation.mutations import MutationDetector
 from ..isolation.scope import Scope, UserCode, inline_scope, isolated_scopes
-from ..isolation.watch import Watch
 from ..routes.catalog import Catalog
 from ..routes.worker import Worker
 from ..settings import Settings
@@ -17,12 +17,12 @@ class WorkerGroup:
     ) -> None:
         code = UserCode(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         count, isolation = settings.num_workers, settings.isolation
-        self.watch: Watch | None = None
+        self.detector: MutationDetector | None = None
         if count == 0:
             scopes = [inline_scope(code, seeded=isolates and settings.seeded)]
         elif isolates and isolation != "none":
             deep = isolation == "deep"
-            scopes, self.watch = isolated_scopes(code, count, base_seed, deep, settings.seeded)
+            scopes, self.detector = isolated_scopes(code, count, base_seed, deep, settings.seeded)
         else:
             # Without worker info, every further worker would repeat the whole stream.
             count = 1 if settings.iterable else count

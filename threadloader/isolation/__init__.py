@@ -1,1 +1,1 @@
-"""What fork gave for free: worker info, random streams and a dataset of one's own."""
+"""Gives a worker thread what a forked worker has: its own worker info, random state and dataset."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import kinds
 from .bytecode import names_in
-from .patching import StandIn
+from .patching import FunctionProxy
 from .user_code import is_user_function, wrapped_functions
 
 UNCOPYABLE: Any = object()
@@ -50,7 +50,7 @@ def _may_differ_by_worker(function: Any) -> bool:
     for each in queue:
         names = names_in(each.__code__)
         values = [each.__globals__.get(name) for name in names]
-        if any(map(_DIFFERS_BY_WORKER.search, names)) or StandIn in map(type, values):
+        if any(map(_DIFFERS_BY_WORKER.search, names)) or FunctionProxy in map(type, values):
             return True
         called = (inner for value in values for inner in wrapped_functions(value))
         queue += {inner for inner in called if is_user_function(inner) and inner not in queue}

@@ -20,6 +20,8 @@ _log = logging.getLogger("threadloader")
 
 
 class _Gate:
+    """Tracks the workers that are inside a sample, and holds them back during a fork."""
+
     def __init__(self) -> None:
         self.reset()
 

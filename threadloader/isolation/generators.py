@@ -27,7 +27,7 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 def state_of(generator: Any) -> Any:
-    """In types that `torch.load(weights_only=True)` accepts."""
+    """Returns a generator's state, in types that `torch.load(weights_only=True)` accepts."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, np.random.Generator):
@@ -55,7 +55,7 @@ def _without_arrays(state: Any) -> Any:
 
 
 def global_states() -> dict[str, Any]:
-    """Of the three streams that this thread draws from: a worker's own, or the program's."""
+    """Returns the states of the calling thread's torch, Python and numpy generators."""
     return {
         "torch": torch.get_rng_state(),
         "python": random.getstate(),
@@ -64,7 +64,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
-    """Sets whichever of the three `states` has."""
+    """Restores the calling thread's generators, as far as `states` has them."""
     if "torch" in states:
         torch.set_rng_state(states["torch"].cpu())  # map_location may have moved it
     if "python" in states:
@@ -74,7 +74,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 def changed_since(states: dict[str, Any]) -> dict[str, Any]:
-    """The part of `states` whose streams have been drawn from since."""
+    """Returns the entries of `states` whose generators have been drawn from since."""
     now = global_states()
     return {
         name: state
@@ -85,6 +85,7 @@ def changed_since(states: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def keeping_global_states() -> Iterator[None]:
+    """Restores the calling thread's three generators on exit."""
     before = global_states()
     try:
         yield

@@ -1,4 +1,4 @@
-"""A thread that a worker starts belongs to that worker, as it would to a worker's process."""
+"""Makes the threads that a worker starts inherit its worker info and random generators."""
 
 import inspect
 import threading
@@ -38,7 +38,7 @@ def _run(thread: Any, run: Any, inherited: dict[str, Any], streams: Any) -> None
         helpers.pop(id(own), None)
 
 
-def dismiss(helpers: dict[int, dict[str, Any]]) -> None:
-    """Those that outlive their worker, such as a library's I/O loop, become ordinary threads."""
+def detach(helpers: dict[int, dict[str, Any]]) -> None:
+    """Turns the threads that outlive their worker, such as an I/O loop, into ordinary threads."""
     for own in list(helpers.values()):
         own.clear()

@@ -1,4 +1,4 @@
-"""Sorts the objects in a dataset into what a worker can copy and what it has to share."""
+"""Inspects objects without running their code, and tells which of them can be copied."""
 
 import collections
 import enum
@@ -8,6 +8,8 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from torch.utils.data import Dataset
@@ -59,7 +61,7 @@ _HEAP_TYPE, _IMMUTABLE_OR_ABSTRACT_C_TYPE = 1 << 9, 1 << 8 | 1 << 7
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """A cache, bounded since programs make classes on the fly."""
+    """Caches a function of a class, within a bound, since programs make classes on the fly."""
     return functools.lru_cache(maxsize=1024)(function)
 
 
@@ -93,6 +95,12 @@ def holds_cache(member: Any) -> bool:
     """Whether it is a functools cache, or a method or property made from one."""
     inner = member.fget if type(member) is property else member
     return CACHE in (type(inner), type(getattr(inner, "__func__", None)))
+
+
+def caches_on(kind: type) -> list[Any]:
+    """Returns the functools caches among a class's own methods and properties."""
+    members = (each.fget if type(each) is property else each for each in list(vars(kind).values()))
+    return [member for member in members if type(member) is CACHE]
 
 
 def package_of(kind: type) -> str:
@@ -153,7 +161,7 @@ def attributes_of(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def is_sentinel(value: Any) -> bool:
-    """An object with neither state nor behaviour exists to be compared with `is`."""
+    """Whether an object has neither state nor methods, and so exists to be compared with `is`."""
     if callable(value) or next(attributes_of(value), None):
         return False
     names = (name for kind in type(value).__mro__ for name in vars(kind))
@@ -161,7 +169,7 @@ def is_sentinel(value: Any) -> bool:
 
 
 def describe_handle(value: Any) -> str | None:
-    """What `value` is, if it is open and has a position that threads would fight over."""
+    """Describes `value` if it is an open file or the like, with a position. Otherwise None."""
     kind = type(value)
     if issubclass(kind, io.IOBase) or is_instance(value, "tempfile", "_TemporaryFileWrapper"):
         return "an open file" if not value.closed and value.readable() else None
@@ -184,3 +192,23 @@ def describe_handle(value: Any) -> str | None:
     if hasattr(kind, "__next__") and package_of(kind) in ("pandas", "pyarrow"):
         return "an iterator"
     return None
+
+
+def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # an empty cell
+            yield name, cell.cell_contents
+
+
+def outline(dataset: Any) -> tuple[Any, ...]:
+    """Returns a key that is equal for datasets whose classes and attributes' classes are."""
+    held = instance_dict(dataset).values()
+    return type(dataset), *(x.__code__ if type(x) is types.FunctionType else type(x) for x in held)
+
+
+def holds_only_constants(values: Any, container: Any) -> bool:
+    """Whether its items are all numbers and strings, or tuples of those."""
+    types_ = set(map(type, values(container)))
+    if types_ == {tuple}:
+        types_ = set(map(type, chain.from_iterable(values(container))))
+    return types_ <= ATOMS

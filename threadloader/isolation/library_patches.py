@@ -1,4 +1,4 @@
-"""Other libraries whose state is one per process. Each is patched once it is in use."""
+"""Patches for libraries that keep state for the whole process: OpenCV, SciPy and LMDB."""
 
 import importlib
 import os
@@ -9,13 +9,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from .patching import StandIn, once, patch_lock, replace_everywhere
+from .patching import FunctionProxy, once, patch_lock, replace_everywhere
 from .random_patches import HIDDEN_GENERATOR, ThreadRandomState, disable_accelerator_seeding
 from .torch_patches import on_workers
 from .transformers_patches import patch_masking_collator
 
 
 def patch_libraries() -> None:
+    """Patches those of the libraries that are in use by now."""
     _patch_lmdb()
     with patch_lock:
         disable_accelerator_seeding()
@@ -26,18 +27,18 @@ def patch_libraries() -> None:
 
 @once
 def _patch_opencv() -> None:
-    """People switch OpenCV's threads off in workers to survive fork. Here it would be global."""
+    """Makes cv2.setNumThreads do nothing on a worker, where it would affect the whole program."""
     cv2: Any = sys.modules["cv2"]
-    cv2.setNumThreads = StandIn(cv2.setNumThreads, on_workers(lambda nthreads: None), "cv2")
+    cv2.setNumThreads = FunctionProxy(cv2.setNumThreads, on_workers(lambda nthreads: None), "cv2")
 
 
 @once
 def _patch_scipy() -> None:
-    stand_in = ThreadRandomState()
+    proxy = ThreadRandomState()
     for distribution in list(vars(sys.modules["scipy.stats"]).values()):
         names = getattr(distribution, "__dict__", None)
         if isinstance(names, dict) and names.get("_random_state") is HIDDEN_GENERATOR:
-            names["_random_state"] = stand_in
+            names["_random_state"] = proxy
 
 
 class _SharedEnvironment:
@@ -74,7 +75,7 @@ _environments: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictio
 
 @once
 def _patch_lmdb() -> None:
-    """LMDB refuses to open a path twice in one process, so workers share the first opening."""
+    """Makes workers share one environment for each path, which LMDB opens once in a process."""
     if "lmdb" not in sys.modules and not find_spec("lmdb"):
         return
     try:
@@ -91,7 +92,7 @@ def _patch_lmdb() -> None:
                 environment = _environments[place] = original(path, *args, **kwargs)
             return _SharedEnvironment(environment)
 
-    class Opener(StandIn):
+    class Opener(FunctionProxy):
         def __instancecheck__(self, instance: Any) -> bool:
             return isinstance(instance, original)
 

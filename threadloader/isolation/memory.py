@@ -1,4 +1,4 @@
-"""Tells whose memory an array or tensor lies in."""
+"""Finds who owns an array's memory, and whether forked processes would share it."""
 
 from bisect import bisect_right
 from functools import cached_property
@@ -8,18 +8,19 @@ import numpy as np
 
 
 def root_of(values: np.ndarray) -> np.ndarray:
+    """Returns the array of which this one is a view, or the array itself."""
     while isinstance(values.base, np.ndarray):
         values = values.base
     return values
 
 
 def owner_of(root: np.ndarray) -> object:
-    """None if the array owns its memory."""
+    """Returns the object that lends an array its memory, or None if the array owns it."""
     return root.base.obj if isinstance(root.base, memoryview) else root.base
 
 
 class SharedMappings:
-    """The memory that a forked worker would share, and not copy."""
+    """The address ranges that are mapped as shared memory. Only Linux tells them."""
 
     @cached_property
     def _edges(self) -> list[int] | None:

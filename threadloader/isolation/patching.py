@@ -18,7 +18,7 @@ patch_lock = threading.RLock()
 
 
 def once(patch: Callable[[], None]) -> Callable[[], None]:
-    """Two loaders may start at the same moment on different threads."""
+    """Makes a patch run only the first time, even if two threads call it at the same moment."""
     cached = cache(patch)
 
     @wraps(patch)
@@ -31,7 +31,10 @@ def once(patch: Callable[[], None]) -> Callable[[], None]:
 
 
 def divert(function: Any, choose: Choose) -> None:
-    """Changes a Python function in place, so that every reference to it follows."""
+    """Makes a Python function call what `choose()` returns, or its own code if that is None.
+
+    The function is changed in place, so every reference to it follows.
+    """
     function = inspect.unwrap(function)  # importing torch._dynamo wraps some
     code, cells = function.__code__, function.__closure__
     original = types.FunctionType(
@@ -79,8 +82,8 @@ def set_module_property(
         setattr(type(module), name, property(*accessors))
 
 
-class StandIn:
-    """Takes the place of a compiled function, which cannot be changed, and passes for it."""
+class FunctionProxy:
+    """Does for a compiled function what `divert` does. It compares and pickles as the original."""
 
     def __init__(self, original: Callable[..., Any], choose: Choose, home: str) -> None:
         self.__wrapped__ = original
@@ -105,7 +108,7 @@ class StandIn:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __deepcopy__(self, memo: Any) -> "StandIn":
+    def __deepcopy__(self, memo: Any) -> "FunctionProxy":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,17 +117,17 @@ class StandIn:
 
 
 # By the id of what they replace. Each holds its original, so the ids stay valid.
-_stand_ins: dict[int, Any] = {}
+_proxies: dict[int, Any] = {}
 
 
-def stand_in_for(value: Any) -> Any:
-    return _stand_ins.get(id(value), value)
+def proxy_for(value: Any) -> Any:
+    return _proxies.get(id(value), value)
 
 
 def replace_everywhere(replacements: Iterable[tuple[Any, Any]]) -> None:
-    """Puts each stand-in in its original's place in every module, as `from x import y` left it."""
-    _stand_ins.update({id(original): stand_in for original, stand_in in replacements})
-    originals = _stand_ins.keys()
+    """Replaces each original by its proxy in all modules, also after `from x import y`."""
+    _proxies.update({id(original): proxy for original, proxy in replacements})
+    originals = _proxies.keys()
     for module in list(sys.modules.values()):
         if issubclass(type(module), types.ModuleType):
             # Not vars(): that would wake a lazily loaded module.
@@ -135,27 +138,30 @@ def replace_everywhere(replacements: Iterable[tuple[Any, Any]]) -> None:
 
 def rebind_names(names: dict[str, Any]) -> None:
     for name, value in list(names.items()):
-        if id(value) in _stand_ins:
-            names[name] = _stand_ins[id(value)]
+        if id(value) in _proxies:
+            names[name] = _proxies[id(value)]
 
 
 def rebind_in_class(kind: type) -> None:
+    """Replaces originals by proxies in a class's attributes and methods."""
     for name, value in list(vars(kind).items()):
-        held = value.__func__ if isinstance(value, staticmethod) else value
-        if id(held) in _stand_ins:
+        held = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        if type(held) is types.FunctionType and id(held) not in _proxies:
+            rebind_in_function(held)
+        elif id(held) in _proxies and type(value) is not classmethod:
             with suppress(TypeError, AttributeError):
-                setattr(kind, name, staticmethod(_stand_ins[id(held)]))
+                setattr(kind, name, staticmethod(_proxies[id(held)]))
 
 
 def rebind_in_function(function: types.FunctionType) -> None:
-    """Reaches what a function captured earlier: its defaults, its closure, its own globals."""
-    if any(id(value) in _stand_ins for value in function.__defaults__ or ()):
-        function.__defaults__ = tuple(map(stand_in_for, function.__defaults__ or ()))
+    """Replaces originals by proxies in a function's defaults, closure and globals."""
+    if any(id(value) in _proxies for value in function.__defaults__ or ()):
+        function.__defaults__ = tuple(map(proxy_for, function.__defaults__ or ()))
     rebind_names(function.__kwdefaults__ or {})
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
-            if id(cell.cell_contents) in _stand_ins:
-                cell.cell_contents = _stand_ins[id(cell.cell_contents)]
+            if id(cell.cell_contents) in _proxies:
+                cell.cell_contents = _proxies[id(cell.cell_contents)]
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     if getattr(module, "__dict__", None) is not function.__globals__:  # made by exec or runpy
         rebind_names(function.__globals__)

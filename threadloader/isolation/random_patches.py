@@ -1,4 +1,4 @@
-"""Sends the global random functions to the current thread's streams, if it has any."""
+"""Makes the global random functions draw from the calling worker's own generators."""
 
 import random
 import types
@@ -10,25 +10,25 @@ import numpy as np
 import torch
 
 from .current import current
-from .patching import StandIn, divert, once, replace_everywhere, set_module_property
+from .patching import FunctionProxy, divert, once, replace_everywhere, set_module_property
 from .torch_random import route_torch_operators
 
 HIDDEN_GENERATOR = np.random.mtrand._rand
-_HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its stand-in does not replace it
+_HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its proxy does not replace it
 _ACCELERATOR_SEEDING = (
     *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
 )
 
 
 class ThreadRandomState(np.random.RandomState):
-    """numpy's hidden global generator, for code that reaches past its functions."""
+    """A proxy for numpy's global RandomState that forwards to the calling worker's own."""
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(current.streams.numpy if current.streams else HIDDEN_GENERATOR, name)
 
 
 class ThreadRandom(random.Random):
-    """The same for `random._inst`, which networkx draws from."""
+    """A proxy for `random._inst`, which networkx draws from, that does likewise."""
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(current.streams.python if current.streams else _HIDDEN_RANDOM[0], name)
@@ -38,7 +38,7 @@ class ThreadRandom(random.Random):
 def patch_random_functions() -> None:
     route_torch_operators()
     _divert_torch_seeding()
-    replace_everywhere([*_python_stand_ins(), *_numpy_stand_ins()])
+    replace_everywhere([*_python_proxies(), *_numpy_proxies()])
     # SciPy and scikit-learn fetch numpy's hidden generator from here.
     names, own = vars(np.random.mtrand), ThreadRandomState()
     set_module_property(
@@ -54,23 +54,26 @@ def _method_of(stream: str, name: str) -> Callable[..., Any] | None:
     return getattr(getattr(streams, stream), name) if streams else None
 
 
-def _python_stand_ins() -> Iterator[tuple[Any, Any]]:
+def _python_proxies() -> Iterator[tuple[Any, Any]]:
     yield _HIDDEN_RANDOM[0], ThreadRandom.__new__(ThreadRandom)
     for name, function in vars(random).items():
         if isinstance(getattr(function, "__self__", None), random.Random):
-            yield function, StandIn(function, partial(_method_of, "python", name), "random")
+            yield function, FunctionProxy(function, partial(_method_of, "python", name), "random")
 
 
-def _numpy_stand_ins() -> Iterator[tuple[Any, Any]]:
+def _numpy_proxies() -> Iterator[tuple[Any, Any]]:
     for name in np.random.mtrand.__all__:
         function = getattr(np.random, name, None)
         method = {"ranf": "random_sample", "sample": "random_sample"}.get(name, name)
         if function and hasattr(HIDDEN_GENERATOR, method):
-            yield function, StandIn(function, partial(_method_of, "numpy", method), "numpy.random")
+            yield (
+                function,
+                FunctionProxy(function, partial(_method_of, "numpy", method), "numpy.random"),
+            )
 
 
 def _divert_torch_seeding() -> None:
-    """A worker's seeding must reach its own generator, and not the model's."""
+    """Makes torch's seeding functions reach the worker's generator, and not the model's."""
     actions: dict[Any, Callable[..., Any]] = {
         torch.manual_seed: lambda generator, seed: generator.manual_seed(int(seed)),
         torch.seed: lambda generator: generator.seed(),
@@ -91,7 +94,7 @@ _disabled: set[Any] = set()
 
 
 def disable_accelerator_seeding() -> None:
-    """On a worker, these do nothing: an accelerator's generator is the model's.
+    """Makes seeding an accelerator do nothing on a worker: that generator is the model's.
 
     A backend is any `torch.<name>` with `is_available`, so a vendor's plug-in counts too.
     """

@@ -16,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from . import kinds
 from .generators import reseed
+from .paths import format_path
+from .plan import CopyPlan
 from .streams import derive_seed
-from .survey import Survey, spell
 
 _MOST_EAGER = 4
 _MOST_EAGER_TORCH = 32  # they are quick to seed, and lazy ones slow every operator down a little
@@ -25,6 +26,8 @@ _OS_ENTROPY = 1 << 96  # numpy takes 128 bits when it is given no seed
 
 
 class Reseeder:
+    """One worker's generator objects, which `restart` seeds from a sample's seed."""
+
     def __init__(self, generators: list[Any], paths: list[str]) -> None:
         # A generator's label goes into its seeds, so it must not depend on the number of workers.
         self._eager: dict[int, tuple[Any, int | str]] = {
@@ -44,27 +47,28 @@ class Reseeder:
         for generator, label in self._eager.values():
             reseed(generator, derive_seed(seed, label))
 
-    def adopt(self, survey: Survey, unseeded_only: bool) -> None:
+    def adopt(self, plan: CopyPlan, unseeded_only: bool) -> None:
         """Takes on the generators that worker_init_fn has made."""
-        for generator, path in zip(survey.generators, survey.generator_paths, strict=True):
+        for generator, path in zip(plan.generators, plan.generator_paths, strict=True):
             if id(generator) not in self._eager and (not unseeded_only or _is_unseeded(generator)):
-                self._eager[id(generator)] = generator, self._numbers.get(spell(path), spell(path))
+                self._eager[id(generator)] = (
+                    generator,
+                    self._numbers.get(format_path(path), format_path(path)),
+                )
         # Those that it has replaced are still referred to from here, and from nowhere else.
-        taken = {
-            self._eager[key][1]: key for key in map(id, survey.generators) if key in self._eager
-        }
+        taken = {self._eager[key][1]: key for key in map(id, plan.generators) if key in self._eager}
         for key, (_, label) in list(self._eager.items()):
-            if taken.get(label, key) != key and key not in survey.seen:
+            if taken.get(label, key) != key and key not in plan.seen:
                 del self._eager[key]
 
-    def make_lazy(self, survey: Survey) -> None:
-        """Replaces each generator, if the survey has found only plain references to it."""
+    def make_lazy(self, plan: CopyPlan) -> None:
+        """Replaces each generator, if the plan has found only plain references to it."""
         torch_count = sum(type(each) is torch.Generator for each, _ in self._eager.values())
         self._has_lazy_torch = torch_count > _MOST_EAGER_TORCH
         for key, (generator, label) in list(self._eager.items()):
             if type(generator) is torch.Generator and not self._has_lazy_torch:
                 continue
-            slots = [_slot(generator, *each) for each in survey.holders.get(key, [(None, None)])]
+            slots = [_slot(generator, *each) for each in plan.holders.get(key, [(None, None)])]
             lazy = None if None in slots else _lazy_copy(generator)
             if lazy is None:
                 continue

@@ -1,4 +1,4 @@
-"""All that a worker would have to itself if it were a process."""
+"""Builds each worker's private state: its copy of the user's code, generators and worker info."""
 
 import contextvars
 import copy
@@ -14,23 +14,24 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
-from .copying import Copy
+from .copying import WorkerCopy
 from .current import current
+from .diagnostics import warn_of_shared_state
 from .generators import set_state, state_of
-from .hazards import warn_of_shared_state
-from .helper_threads import dismiss
+from .helper_threads import detach
 from .library_patches import patch_libraries
+from .mutations import MutationDetector
 from .overrides import Overrides
+from .paths import format_path
+from .plan import CopyPlan
 from .process_state import WorkerSys, release_process_state
 from .random_patches import patch_random_functions
 from .reseeding import Reseeder
 from .sharing import MISSING
 from .streams import Streams
-from .survey import Survey, spell
 from .thread_count import set_own_thread_count
 from .torch_patches import patch_torch_for_workers
 from .variables import Variables
-from .watch import Watch
 
 ISOLATIONS = ("auto", "deep", "none")
 
@@ -42,13 +43,15 @@ _worker_numbers = itertools.count()  # through the program's life
 
 
 class UserCode(NamedTuple):
+    """The user's objects that run on a worker."""
+
     dataset: Any
     collate_fn: Any
     worker_init_fn: Any
 
 
 class Scope:
-    """As it is, this shares everything and patches nothing."""
+    """One worker's private state. A new one shares everything; the functions below fill it in."""
 
     def __init__(self, code: UserCode, has_own_thread: bool) -> None:
         self.code = code
@@ -70,6 +73,7 @@ class Scope:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Makes this the calling thread's state."""
         if self._has_own_thread:
             set_own_thread_count(1)
             torch.set_grad_enabled(self._grad_enabled)
@@ -97,27 +101,27 @@ class Scope:
         self.reseeder.restart(seed)
 
     def prepare_reseeding(self) -> None:
-        """For `seed=`. Call it once on the worker, after worker_init_fn."""
+        """Finds the generators that `seed=` must cover. Call it once, after worker_init_fn."""
         if self.reseeder is None:
             return
         has_init = self.worker_info is not None and self.code.worker_init_fn is not None
         if has_init or self.reseeder.has_many:
             variables = self.overrides.current_values() if self.overrides else {}
             borrowed = {str(id(generator)): generator for generator in self.borrowed}
-            survey = Survey(self.code._asdict() | variables | borrowed, False, copies=0)
+            plan = CopyPlan(self.code._asdict() | variables | borrowed, False, copies=0)
             if has_init:
                 # A stream is seeded once for each worker, as worker_init_fn has just done.
                 is_stream = isinstance(self.code.dataset, IterableDataset)
-                self.reseeder.adopt(survey, unseeded_only=is_stream)
+                self.reseeder.adopt(plan, unseeded_only=is_stream)
             if self.reseeder.has_many:
-                self.reseeder.make_lazy(survey)
+                self.reseeder.make_lazy(plan)
                 self._contexts.enter_context(self.reseeder.operator_hook())
 
     def release(self) -> None:
-        """Lets go of the copy, so that what it opened closes on the thread that opened it."""
+        """Drops the copy, so that what it opened closes on the thread that opened it."""
         if self.worker_info is not None and current.worker_info is self.worker_info:
             current.worker_info = current.helpers = current.overrides = None
-        dismiss(self._helpers)
+        detach(self._helpers)
         for cache, size in self.method_caches.items():
             if cache.cache_info().currsize > size:  # its keys would keep every epoch's copies
                 cache.cache_clear()
@@ -129,34 +133,34 @@ class Scope:
         self.on_release()
 
 
-def _survey(code: UserCode, copies: int, may_defer: bool = False) -> Survey:
-    return Survey(code._asdict(), isinstance(code.dataset, IterableDataset), copies, may_defer)
+def _plan(code: UserCode, copies: int, may_defer: bool = False) -> CopyPlan:
+    return CopyPlan(code._asdict(), isinstance(code.dataset, IterableDataset), copies, may_defer)
 
 
-def _reseeder(survey: Survey, generators: Sequence[Any]) -> Reseeder:
-    return Reseeder(list(generators), list(map(spell, survey.generator_paths)))
+def _reseeder(plan: CopyPlan, generators: Sequence[Any]) -> Reseeder:
+    return Reseeder(list(generators), list(map(format_path, plan.generator_paths)))
 
 
 def inline_scope(code: UserCode, seeded: bool) -> Scope:
-    """Without workers: the dataset itself, and for `seed=` random streams of its own."""
+    """Returns the scope for num_workers=0: the dataset itself, and generators if it is seeded."""
     scope = Scope(code, has_own_thread=False)
     if not seeded and not isinstance(code.dataset, IterableDataset):
         return scope
-    survey = _survey(code, copies=0)
-    scope.generators = list(survey.generators)  # a stream's replay needs their states
+    plan = _plan(code, copies=0)
+    scope.generators = list(plan.generators)  # a stream's replay needs their states
     if seeded:
         patch_random_functions()
         patch_libraries()
-        Variables(survey)  # which adds the generators in globals, closures and classes
-        scope.borrowed = survey.generators[len(scope.generators) :]
-        scope.streams, scope.reseeder = Streams(0), _reseeder(survey, survey.generators)
+        Variables(plan)  # which adds the generators in globals, closures and classes
+        scope.borrowed = plan.generators[len(scope.generators) :]
+        scope.streams, scope.reseeder = Streams(0), _reseeder(plan, plan.generators)
         scope.on_release = weakref.finalize(scope, scope.reseeder.restore)
     return scope
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Making many objects sets off full collections, each of which walks the whole dataset."""
+    """Pauses the garbage collector, whose full passes would each walk the whole dataset."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -169,50 +173,52 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def isolated_scopes(
     code: UserCode, count: int, base_seed: int, deep: bool, seeded: bool
-) -> tuple[list[Scope], Watch | None]:
-    """A scope for each worker, seeded as torch seeds its processes, and a watch on the rest."""
+) -> tuple[list[Scope], MutationDetector | None]:
+    """Returns a scope for each worker, seeded as torch's are, and a detector for shared data."""
     patch_torch_for_workers()
     patch_libraries()
     if len(_lingering) >= _MOST_LINGERING:
         _lingering.clear()
         gc.collect()
-    scopes, watch = [], Watch()
+    scopes, detector = [], MutationDetector()
     for number in range(count):
         if deep or not number:
-            # A deep copy still shares its functions, and so is surveyed for their variables.
+            # A deep copy still shares its functions, and so is planned for their variables.
             source = _deep_copy(code) if deep else code
-            survey = _survey_for_workers(source, count, seeded)
+            plan = _plan_for_workers(source, count, seeded)
             if deep:
-                survey.bulk.clear()
-            variables = Variables(survey)
-        scope = _worker_scope(source, survey, variables, watch)
-        scope.reseeder = _reseeder(survey, scope.generators) if seeded else None
+                plan.bulk.clear()
+            variables = Variables(plan)
+        scope = _worker_scope(source, plan, variables, detector)
+        scope.reseeder = _reseeder(plan, scope.generators) if seeded else None
         scope.streams = Streams(base_seed + number, torch_worker._generate_state(base_seed, number))
         scope.worker_info = _worker_info(scope, number, count, base_seed + number)
         scopes.append(scope)
-    warn_of_shared_state(survey, variables, count)
-    watch.cover(survey, variables)
-    return scopes, watch
+    warn_of_shared_state(plan, variables, count)
+    detector.cover(plan, variables)
+    return scopes, detector
 
 
-def _survey_for_workers(code: UserCode, count: int, seeded: bool) -> Survey:
-    survey = _survey(code, count, may_defer=not (seeded and code.worker_init_fn))
-    if seeded and survey.deferred:  # `seed=` has to know every generator from the start
-        whole = _survey(code, count)
-        return survey if len(whole.generators) == len(survey.generators) else whole
-    return survey
+def _plan_for_workers(code: UserCode, count: int, seeded: bool) -> CopyPlan:
+    plan = _plan(code, count, may_defer=not (seeded and code.worker_init_fn))
+    if seeded and plan.deferred:  # `seed=` has to know every generator from the start
+        whole = _plan(code, count)
+        return plan if len(whole.generators) == len(plan.generators) else whole
+    return plan
 
 
-def _worker_scope(code: UserCode, survey: Survey, variables: Variables, watch: Watch) -> Scope:
+def _worker_scope(
+    code: UserCode, plan: CopyPlan, variables: Variables, detector: MutationDetector
+) -> Scope:
     suffix = f"@{next(_worker_numbers)}"
     with torch.inference_mode(False):  # or a worker could not edit its own tensors
-        twins = Copy(survey, suffix, watch.add)
-    scope = Scope(UserCode(*(twins[part] for part in code)), has_own_thread=True)
+        clones = WorkerCopy(plan, suffix, detector.add)
+    scope = Scope(UserCode(*(clones[part] for part in code)), has_own_thread=True)
     overrides = scope.overrides = Overrides(suffix)
-    scope.on_release = weakref.finalize(scope, _release, twins, overrides)
+    scope.on_release = weakref.finalize(scope, _release, clones, overrides)
     scope.on_release.atexit = False  # a worker may still be running
     for variable in variables.private:
-        own = WorkerSys() if variable.value is sys else twins[variable.value]
+        own = WorkerSys() if variable.value is sys else clones[variable.value]
         value = () if own is MISSING else (own,)
         if type(variable.home) is dict:
             overrides.set_global(variable.home, variable.name, *value, module=variable.module)
@@ -221,16 +227,16 @@ def _worker_scope(code: UserCode, survey: Survey, variables: Variables, watch: W
             overrides.set_class_attribute(
                 variable.home, variable.name, *value, is_assigned=is_assigned
             )
-    scope.generators = [twins[generator] for generator in survey.generators]
-    scope.handles = [spell(path) for path, _ in survey.handles]
-    scope.method_caches = survey.method_caches
+    scope.generators = [clones[generator] for generator in plan.generators]
+    scope.handles = [format_path(path) for path, _ in plan.handles]
+    scope.method_caches = plan.method_caches
     return scope
 
 
-def _release(twins: Copy, overrides: Overrides) -> None:
+def _release(clones: WorkerCopy, overrides: Overrides) -> None:
     release_process_state(overrides.values)
     overrides.remove()
-    twins.release()
+    clones.release()
 
 
 def _deep_copy(code: UserCode) -> UserCode:

@@ -18,7 +18,8 @@ from . import kinds
 from .bytecode import CALL, ITEM, Action, names_in
 from .generators import is_generator
 from .overrides import class_member
-from .survey import Path, Survey
+from .paths import ObjectPath
+from .plan import CopyPlan
 from .usage import Effect, Use, edits_its_arguments, effect_of, parameter_uses
 from .user_code import is_user_class, is_user_function
 
@@ -31,20 +32,24 @@ _SMALL_ARRAY_BYTES = 1 << 20
 
 
 class SharingPolicy:
-    def __init__(self, survey: Survey, is_locked: Callable[[Any], bool]) -> None:
+    """Judges variables one by one, and remembers what it has left shared."""
+
+    def __init__(self, plan: CopyPlan, is_locked: Callable[[Any], bool]) -> None:
         """`is_locked(function)` tells whether that function uses a lock or an event."""
         self.edits_in_place = False  # whether any of the workers' code may
         self.report_lines: set[Any] = set()  # which write to something that workers never read
         self.objects: dict[int, Any] = {}  # all that were judged, whose methods may run
         # What stays shared, by id or name, for the warnings and the mutation detector.
-        self.counters: dict[Path, None] = {}  # which workers both add to and read
-        self.containers: dict[int, tuple[Path, Any]] = {}  # which workers may fill
-        self.data: dict[int, tuple[Path, Any]] = {}  # which workers are expected only to read
-        self._survey = survey
+        self.counters: dict[ObjectPath, None] = {}  # which workers both add to and read
+        self.containers: dict[int, tuple[ObjectPath, Any]] = {}  # which workers may fill
+        self.data: dict[int, tuple[ObjectPath, Any]] = {}  # which workers are expected only to read
+        self._plan = plan
         self._is_locked = is_locked
 
-    def is_private(self, path: Path, value: Any, uses: list[Use], owned: bool = False) -> bool:
-        """Whether each worker needs this variable to itself. Adds what to copy to the survey.
+    def is_private(
+        self, path: ObjectPath, value: Any, uses: list[Use], owned: bool = False
+    ) -> bool:
+        """Whether each worker needs this variable to itself. Adds what to copy to the plan.
 
         `owned` is for an attribute that only its object's methods use.
         """
@@ -57,7 +62,7 @@ class SharingPolicy:
             self.containers[id(value)] = path, value
             return False
         if effect & Effect.OBSERVE and (effect & Effect.REBIND or (owned and writers)):
-            self._survey.add(path, value)
+            self._plan.add(path, value)
             return True
         if type(value) in kinds.ATOMS or value is MISSING:
             if effect & Effect.OBSERVE and effect & Effect.ACCUMULATE:
@@ -65,14 +70,14 @@ class SharingPolicy:
             return bool(effect & Effect.OBSERVE and effect & Effect.OVERWRITE)
         return self._needs_copy(path, value, uses, effect)
 
-    def _needs_copy(self, path: Path, value: Any, uses: list[Use], effect: Effect) -> bool:
+    def _needs_copy(self, path: ObjectPath, value: Any, uses: list[Use], effect: Effect) -> bool:
         kind = type(value)
         self.objects[id(value)] = value
-        if id(value) in self._survey.seen and id(value) in self._survey.copied:
+        if id(value) in self._plan.seen and id(value) in self._plan.copied:
             return effect != Effect.ACCUMULATE or kind not in kinds.CONTAINERS
         if kind in (types.MethodType, types.BuiltinMethodType):
             calls = [use._replace(steps=(value.__name__, *use.steps)) for use in uses]
-            self._survey.add_method(path, value)
+            self._plan.add_method(path, value)
             return self.is_private(path, value.__self__, calls) or kind is types.MethodType
         if is_generator(value):
             return self._copy(path, value)
@@ -102,7 +107,7 @@ class SharingPolicy:
         return self._copy(path, value)
 
     def _container_needs_copy(
-        self, path: Path, value: Any, uses: list[Use], effect: Effect
+        self, path: ObjectPath, value: Any, uses: list[Use], effect: Effect
     ) -> bool:
         if not effect & (Effect.OBSERVE | Effect.CALL):
             return False
@@ -127,7 +132,7 @@ class SharingPolicy:
         return False
 
     def _copy_parts(
-        self, path: Path, value: Any, parts: dict[str, list[Use]], uses: list[Use]
+        self, path: ObjectPath, value: Any, parts: dict[str, list[Use]], uses: list[Use]
     ) -> bool:
         """Copies the object if one of its attributes or entries is private, and shares the rest."""
         is_dict = issubclass(type(value), dict)
@@ -143,12 +148,12 @@ class SharingPolicy:
             for name, part_uses in parts.items()
         ]
         if any(private):
-            self._survey.add_shell(value)
+            self._plan.add_shell(value)
         return any(private)
 
-    def _copy(self, path: Path, value: Any) -> bool:
-        self._survey.add(path, value)
-        return id(value) in self._survey.copied or kinds.is_wrapper(value)
+    def _copy(self, path: ObjectPath, value: Any) -> bool:
+        self._plan.add(path, value)
+        return id(value) in self._plan.copied or kinds.is_wrapper(value)
 
 
 def _is_reporter(value: Any, uses: list[Use]) -> bool:

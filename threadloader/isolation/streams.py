@@ -1,4 +1,4 @@
-"""A private set of the three generators that a program otherwise has only once."""
+"""A worker's own torch, Python and numpy generators, which are together called its streams."""
 
 import hashlib
 import random
@@ -19,13 +19,13 @@ DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 
 
 def derive_seed(*parts: int | str) -> int:
-    """63 bits that depend on every part. Saved states rely on this never changing."""
+    """Hashes the parts into a 63-bit seed. Saved states rely on this never changing."""
     digest = hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 class Streams:
-    """`random`, `numpy.random` and torch reach these while `active()`."""
+    """Three generators that `random`, `numpy.random` and torch draw from inside `active()`."""
 
     def __init__(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
         self.torch = torch.Generator()
@@ -35,6 +35,7 @@ class Streams:
         self.rewind()
 
     def rewind(self) -> None:
+        """Seeds the generators as they were first seeded."""
         self.restart(*self._first_seeds)
 
     def restart(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
@@ -60,7 +61,7 @@ class Streams:
         return self._numpy
 
     def states(self) -> dict[str, Any]:
-        """For `set_global_states`. A stream that nobody has used since its seeding is left out."""
+        """Returns states for `set_global_states`, less those of generators unused since seeding."""
         states = {"torch": state_of(self.torch)}
         if self._python_seed is None:
             states["python"] = state_of(self._python)
@@ -75,6 +76,7 @@ class Streams:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Makes the calling thread draw from these generators."""
         before, current.streams = current.streams, self
         torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
         try:

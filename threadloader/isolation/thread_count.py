@@ -18,7 +18,7 @@ def _setters() -> list[Any]:
 
 
 def set_own_thread_count(count: int, /) -> None:
-    """torch.set_num_threads would also change every thread that starts later."""
+    """Like torch.set_num_threads, but without affecting the threads that start later."""
     if count < 1:
         raise RuntimeError("set_num_threads expects a positive integer")
     torch.get_num_threads()  # its first call on a thread would undo the setting

@@ -9,13 +9,14 @@ from torch.utils.data import get_worker_info
 
 from .current import current
 from .helper_threads import patch_thread_start
-from .patching import StandIn, divert, once
+from .patching import FunctionProxy, divert, once
 from .process_state import patch_process_state
 from .random_patches import patch_random_functions
 from .thread_count import set_own_thread_count
 
 
 def on_workers(replacement: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:
+    """Returns a `choose` for `divert` that picks `replacement` on workers alone."""
     return lambda: None if current.worker_info is None else replacement
 
 
@@ -35,5 +36,5 @@ def patch_torch_for_workers() -> None:
     divert(get_worker_info, on_workers(lambda: current.worker_info))
     # default_collate, and the collators that copy its idiom, ask for this inside a worker.
     divert(torch.UntypedStorage._new_shared.__func__, on_workers(_new_private_storage))  # type: ignore[attr-defined]
-    setter = StandIn(torch.set_num_threads, on_workers(set_own_thread_count), "torch")
+    setter = FunctionProxy(torch.set_num_threads, on_workers(set_own_thread_count), "torch")
     torch.set_num_threads = setter

@@ -1,4 +1,4 @@
-"""The seeded masking collator of transformers tells workers apart by their process."""
+"""Gives transformers' seeded masking collator a generator for each worker, as processes have."""
 
 import sys
 import weakref

@@ -18,8 +18,8 @@ from torch.utils.data import Dataset
 from . import kinds
 from .bytecode import CALL, Access, Action, accesses_in, imports_in, names_in
 from .overrides import class_member
+from .plan import CopyPlan
 from .sharing import MISSING, SharingPolicy
-from .survey import Survey
 from .usage import Effect, Use, effect_of, may_edit_in_place, parameter_uses, significant_accesses
 from .user_code import is_user_class, is_user_function, is_user_module, wrapped_functions
 
@@ -34,6 +34,8 @@ _UNKNOWN_USE = Use((), Access(False, ("",), None), lambda: None)
 
 @dataclass(eq=False)
 class Variable:
+    """A name outside the dataset, with its value and the expressions that use it."""
+
     home: Any  # a module's dict, a class, a closure's cell, or a function for its defaults
     name: str
     value: Any
@@ -45,12 +47,12 @@ class Variable:
 
 
 class Variables:
-    """Extends a survey with what the functions in it reach, until nothing new turns up."""
+    """The variables that the functions in a plan reach. It adds the private ones to that plan."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, plan: CopyPlan) -> None:
         self.functions: list[types.FunctionType] = []  # the user's, that may run on a worker
-        self.policy = SharingPolicy(survey, lambda function: function in self._locking)
-        self._survey = survey
+        self.policy = SharingPolicy(plan, lambda function: function in self._locking)
+        self._plan = plan
         self._all: dict[tuple[int, str], Variable] = {}
         self._scanned: set[types.FunctionType] = set()
         self._locking: set[types.FunctionType] = set()
@@ -65,23 +67,23 @@ class Variables:
             if not (self._decide() or self._discover()):
                 break
         self.private = [variable for variable in self._all.values() if variable.is_private]
-        self._record_in_survey()
+        self._record_in_plan()
 
     def _discover(self) -> bool:
-        survey, before = self._survey, (len(self._scanned), len(self._classes), len(self._all))
-        for kind in [*survey.classes, *map(type, self.policy.objects.values())]:
+        plan, before = self._plan, (len(self._scanned), len(self._classes), len(self._all))
+        for kind in [*plan.classes, *map(type, self.policy.objects.values())]:
             self._add_class(kind)
         waiting, self._methods = self._methods, []
         for kind, name, member in waiting:
             if self._may_be_called(kind, name):
                 self._variable(kind, name, member, f"{kind.__name__}.{name}")
                 self._owners.update(dict.fromkeys(wrapped_functions(member), kind))
-                survey.add((f"{kind.__name__}.{name}",), member)
+                plan.add((f"{kind.__name__}.{name}",), member)
             else:
                 self._methods.append((kind, name, member))
-        for path, method in survey.methods:
-            survey.add(path, method.__func__)
-        for function in survey.functions:  # which grows meanwhile
+        for path, method in plan.methods:
+            plan.add(path, method.__func__)
+        for function in plan.functions:  # which grows meanwhile
             if function not in self._scanned:
                 self._scanned.add(function)
                 (self._scan if is_user_function(function) else self._scan_library)(function)
@@ -204,7 +206,7 @@ class Variables:
             inner.module = value
             self._follow(inner, use._replace(steps=use.steps[1:]))
         elif any(map(is_user_function, wrapped_functions(value))):
-            self._survey.add((variable.label,), value)
+            self._plan.add((variable.label,), value)
             if type(value) is types.FunctionType and name.isidentifier() and name[:2] != "__":
                 label = f"{value.__qualname__}.{name}"
                 inner = self._variable(value, f".{name}", vars(value).get(name, MISSING), label)
@@ -239,7 +241,7 @@ class Variables:
         for variable in [*found, *self._captured(function).values()]:
             variable.readers.add(function)
             if wrapped_functions(variable.value):
-                self._survey.add((variable.label,), variable.value)
+                self._plan.add((variable.label,), variable.value)
             elif may_copy and _is_foreign(variable.value, function):
                 variable.uses.append(_UNKNOWN_USE)
 
@@ -281,17 +283,17 @@ class Variables:
             elif uses and (effect_of(uses) & Effect.REBIND or not _is_definition(value)):
                 variable.is_private = policy.is_private((variable.label,), value, uses)
             elif type(variable.home) is types.CellType:
-                variable.is_private = id(value) in self._survey.copied
+                variable.is_private = id(value) in self._plan.copied
             changed |= variable.is_private
         return changed
 
-    def _record_in_survey(self) -> None:
-        survey = self._survey
+    def _record_in_plan(self) -> None:
+        plan = self._plan
         for variable in self.private:
             if type(variable.home) is types.CellType:
-                survey.private_cells.add(id(variable.home))
+                plan.private_cells.add(id(variable.home))
             for function in _functions_to_clone(variable):
-                names, stores = survey.renamed_in(function)
+                names, stores = plan.renamed_in(function)
                 if type(variable.home) is dict:
                     names.add(variable.name)
                 elif isinstance(variable.home, type):
@@ -300,7 +302,7 @@ class Variables:
             if type(variable.home) is dict and self._mentioned & _PICKLING:
                 # pickle checks that a function is the one in its module.
                 variable.module = sys.modules.get(variable.home.get("__name__", ""))
-        survey.bulk += (v for key, v in self.policy.data.items() if key not in survey.seen)
+        plan.bulk += (v for key, v in self.policy.data.items() if key not in plan.seen)
 
 
 def _functions_to_clone(variable: Variable) -> set[types.FunctionType]:

@@ -11,8 +11,8 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from ..batches.staging import Staging, collate_into
 from ..engine.jobs import Interrupted, Part
 from ..engine.profiling import profiled
+from ..isolation.diagnostics import add_remedy
 from ..isolation.forking import fork_gate
-from ..isolation.hazards import add_remedy
 from ..isolation.scope import Scope, UserCode
 from ..isolation.streams import derive_seed
 from .records import Epoch

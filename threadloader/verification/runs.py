@@ -12,9 +12,9 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
+from ..isolation.diagnostics import IsolationWarning
 from ..isolation.generators import keeping_global_states
-from ..isolation.hazards import IsolationWarning
-from ..isolation.survey import Survey
+from ..isolation.plan import CopyPlan
 from ..loader import DataLoader
 from ..settings import Settings
 from .digests import Entry, digest
@@ -96,7 +96,7 @@ class Runner:
     def _copy_of_order(self) -> tuple[Any, Any]:
         """Copies the sampler and the generator, but not the datasets that they refer to."""
         dataset = self.settings.dataset
-        inner = Survey({"dataset": dataset}, False, copies=0).seen.items()
+        inner = CopyPlan({"dataset": dataset}, False, copies=0).seen.items()
         memo = {key: each for key, each in inner if isinstance(each, data.Dataset)}
         order = self.settings.index_sampler, self.settings.generator
         try:

@@ -11,35 +11,25 @@ import queue
 import sqlite3
 import types
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Container, Mapping
 from enum import Enum, auto
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from . import kinds, sqlite
+from . import kinds, limits, sqlite
 from .generators import is_generator
 from .memory import SharedMappings, owner_of, root_of
-from .patching import StandIn, rebind_in_class, rebind_in_function, stand_in_for
+from .patching import FunctionProxy, proxy_for, rebind_in_class, rebind_in_function
+from .paths import ObjectPath
 from .random_patches import HIDDEN_GENERATOR, ThreadRandom, ThreadRandomState
 
-DEEP_ITEMS = 2048  # a longer container is copied, but not the items in it
-SHALLOW_ITEMS = 65536  # a longer container is shared
-FEW_ITEMS = 32  # a longer container holds data, and not settings or transforms
-_FEWEST_SHARED = 4  # a shorter container is walked even if the budget will not cover its items
-# Copying delays the start of every epoch. So these are totals over all workers.
-OBJECTS_IN_ALL = 60_000
-POINTERS_IN_ALL = 4_000_000  # in containers that are copied at one stroke
-LEAST_OBJECTS = 5000  # for each worker
-ARRAY_BYTES = 16 << 20  # a larger array is shared
-TOTAL_BYTES = 32 << 20  # of arrays, for each worker
 
+class CopyMode(Enum):
+    """How an object is copied."""
 
-class How(Enum):
     STRUCTURE = auto()  # a new object, whose attributes and items are translated in turn
     SHALLOW = auto()
     DEEP = auto()
@@ -62,31 +52,17 @@ _PARTS_OF_CALLABLES: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((kinds.CACHE, classmethod, staticmethod), ("__wrapped__",)),
 }
 
-Path = tuple[Any, ...]  # (parent, "format", key), or (name,): spelt out only for a message
 
+class CopyPlan:
+    """The objects that each worker gets a copy of, and those that stay shared."""
 
-def spell(path: Path) -> str:
-    parts = []
-    while len(path) > 1:
-        path, pattern, key = path
-        parts.append(pattern.format(key))
-    return path[0] + "".join(reversed(parts))
-
-
-def closure_of(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # an empty cell
-            yield name, cell.cell_contents
-
-
-class Survey:
     def __init__(
         self,
         roots: Mapping[str, Any],
         copy_long_lists: bool,
         copies: int = 1,
         may_defer: bool = False,
-        parent: "Survey | None" = None,
+        parent: "CopyPlan | None" = None,
         known: Container[int] = (),
     ) -> None:
         """Walks the objects in `roots`, which are given by name.
@@ -95,25 +71,25 @@ class Survey:
             copy_long_lists: for iterable datasets, which often shuffle a long list in place.
             copies: the number of workers, which share the budgets. 0 for a walk that only looks.
             may_defer: whether the datasets in a long list may be left until they are used.
-            parent, known: an earlier survey, and further ids, whose objects this one passes over.
+            parent, known: an earlier plan, and further ids, whose objects this one passes over.
         """
-        self.copied: dict[int, tuple[Any, How]] = {}
+        self.copied: dict[int, tuple[Any, CopyMode]] = {}
         self.seen: dict[int, Any] = {}
         self.shallow: set[int] = set()  # containers whose items are shared
         self.roots: dict[tuple[int, int], np.ndarray] = {}  # of copied arrays, by address and size
         self.object_arrays: list[np.ndarray] = []  # whose items are copied too
         self.databases: dict[int, sqlite.Recipe | None] = {}
-        self.iterators: dict[int, Path] = {}
-        self.uncopied: set[int] = set()  # filled by Copy, where copying fails
-        self.bulk: list[tuple[Path, Any]] = []  # shared, although a worker could change it
-        self.handles: list[tuple[Path, str]] = []
-        self.queues: list[Path] = []
-        self.deferred: dict[int, Path] = {}  # the lists whose datasets are copied on demand
+        self.iterators: dict[int, ObjectPath] = {}
+        self.uncopied: set[int] = set()  # filled by WorkerCopy, where copying fails
+        self.bulk: list[tuple[ObjectPath, Any]] = []  # shared, although a worker could change it
+        self.handles: list[tuple[ObjectPath, str]] = []
+        self.queues: list[ObjectPath] = []
+        self.deferred: dict[int, ObjectPath] = {}  # the lists whose datasets are copied on demand
         self.generators: list[Any] = []  # `seed=` numbers them in this order, so it must stay
-        self.generator_paths: list[Path] = []
+        self.generator_paths: list[ObjectPath] = []
         self.holders: dict[int, list[tuple[Any, Any]]] = {}  # of each generator, with the keys
         self.functions: list[types.FunctionType] = []
-        self.methods: list[tuple[Path, types.MethodType]] = []
+        self.methods: list[tuple[ObjectPath, types.MethodType]] = []
         self.method_caches: dict[Any, int] = {}  # lru_caches on the classes, with their sizes
         self.classes: dict[type, None] = parent.classes if parent else {}
         # From variables.py: the closure cells that each worker has to itself, and by code and
@@ -124,32 +100,34 @@ class Survey:
         self._is_late = parent is not None
         self._known = (parent.seen if parent else ()), known
         self._copies, self._may_defer = copies, may_defer
-        self._objects_left = self._allowance = max(OBJECTS_IN_ALL // (copies or 1), LEAST_OBJECTS)
-        self._pointers_left = POINTERS_IN_ALL // max(copies, 4)
+        self._objects_left = self._allowance = max(
+            limits.OBJECTS_IN_ALL // (copies or 1), limits.LEAST_OBJECTS
+        )
+        self._pointers_left = limits.POINTERS_IN_ALL // max(copies, 4)
         self._shared_mappings: SharedMappings = (
             parent._shared_mappings if parent else SharedMappings()
         )
-        self._bytes_left = TOTAL_BYTES
-        self._paid_for: dict[tuple[int, int], bool] = {}
-        self._queue: deque[tuple[Path, Any, bool]] = deque()
+        self._bytes_left = limits.TOTAL_BYTES
+        self._fitting: dict[tuple[int, int], bool] = {}
+        self._queue: deque[tuple[ObjectPath, Any, bool]] = deque()
         self._holder: Any = None  # the object that is being visited
         self._in_data = False  # whether it lies in a long container, with no dataset between
         for name, value in roots.items():
             self._enqueue((name,), None, value)
         self._walk()
 
-    def add(self, path: Path, value: Any) -> None:
+    def add(self, path: ObjectPath, value: Any) -> None:
         """Walks one more object, with a small budget even if the dataset has used up the rest."""
-        self._objects_left = max(self._objects_left, LEAST_OBJECTS // 20)
+        self._objects_left = max(self._objects_left, limits.LEAST_OBJECTS // 20)
         self._holder, self._in_data = None, False
         self._enqueue(path, None, value)
         self._walk()
 
     def add_shell(self, value: Any) -> None:
         """Has an object copied without walking what it holds, which stays shared unless added."""
-        self.copied.setdefault(id(value), (value, How.STRUCTURE))
+        self.copied.setdefault(id(value), (value, CopyMode.STRUCTURE))
 
-    def add_method(self, path: Path, method: Any) -> None:
+    def add_method(self, path: ObjectPath, method: Any) -> None:
         """Has a bound method follow its object, if that is copied, without walking the object."""
         if id(method) not in self.seen and type(method) is types.MethodType:
             self.methods.append((path, method))
@@ -159,11 +137,11 @@ class Survey:
         key = function.__code__, id(function.__globals__)
         return self.renamed.setdefault(key, (set(), set()))
 
-    def _add(self, parent: Path, pattern: str, key: Any, value: Any) -> None:
+    def _add(self, parent: ObjectPath, pattern: str, key: Any, value: Any) -> None:
         if type(value) not in kinds.ATOMS:
             self._enqueue((parent, pattern, key), key, value)
 
-    def _enqueue(self, path: Path, key: Any, value: Any) -> None:
+    def _enqueue(self, path: ObjectPath, key: Any, value: Any) -> None:
         self._queue.append((path, value, self._in_data))
         if is_generator(value):
             self.holders.setdefault(id(value), []).append((self._holder, key))
@@ -179,28 +157,28 @@ class Survey:
                 or key in self._known[1]
             ):
                 continue
-            if issubclass(kind, (StandIn, ThreadRandom)) or stand_in_for(value) is not value:
+            if issubclass(kind, (FunctionProxy, ThreadRandom)) or proxy_for(value) is not value:
                 continue
             self.seen[key] = self._holder = value
             if kind in _PLAIN:
-                how = self._visit_structure(path, value)
+                mode = self._visit_structure(path, value)
             else:
-                how = None if self._visit_callable(path, value) else self._visit_data(path, value)
-            if how is not None:
-                self.copied[key] = value, how
-                self._objects_left -= 3 if how in (How.ARRAY, How.TENSOR) else 1
+                mode = None if self._visit_callable(path, value) else self._visit_data(path, value)
+            if mode is not None:
+                self.copied[key] = value, mode
+                self._objects_left -= 3 if mode in (CopyMode.ARRAY, CopyMode.TENSOR) else 1
 
     def _is_over_budget(self, more: int = 0) -> bool:
-        """Data gives way first, so that a transform is copied however deep it lies."""
+        """Whether to stop copying. Data stops first, so a transform is copied at any depth."""
         return self._objects_left - more <= (0 if self._in_data else -self._allowance // 2)
 
-    def _visit_callable(self, path: Path, value: Any) -> bool:
+    def _visit_callable(self, path: ObjectPath, value: Any) -> bool:
         kind = type(value)
         if kind is types.FunctionType:
             rebind_in_function(value)
             self.functions.append(value)
-            for name, held in closure_of(value):
-                # variables.py judges the rest, but does not see what is surveyed later.
+            for name, held in kinds.closure_of(value):
+                # variables.py judges the rest, but does not see what is planned later.
                 is_code = callable(held) if self._is_late else type(held) is types.FunctionType
                 if is_code or is_generator(held):
                     self._add(path, " (its variable {})", name, held)
@@ -213,7 +191,7 @@ class Survey:
             return False
         return True
 
-    def _visit_data(self, path: Path, value: Any) -> How | None:
+    def _visit_data(self, path: ObjectPath, value: Any) -> CopyMode | None:
         kind = type(value)
         if issubclass(kind, np.ndarray):
             return self._visit_array(path, value)
@@ -222,25 +200,25 @@ class Survey:
         if is_generator(value):
             return self._visit_generator(path, value)
         if kinds.is_frame(value):
-            fits = self._afford(path, value, id(value), 8 * value.size)
+            fits = self._fits_budget(path, value, id(value), 8 * value.size)
             if fits:  # the objects in its cells are shared all the same
                 self.bulk.append((path, value))
-            return How.FRAME if fits else How.FRAME_VIEW
+            return CopyMode.FRAME if fits else CopyMode.FRAME_VIEW
         if kind in (bytearray, array.array):
             size = memoryview(value).nbytes
-            return How.SHALLOW if self._afford(path, value, id(value), size) else None
+            return CopyMode.SHALLOW if self._fits_budget(path, value, id(value), size) else None
         if kind in (io.BytesIO, io.StringIO):
-            return None if value.closed else How.SHALLOW  # which copies on write
+            return None if value.closed else CopyMode.SHALLOW  # which copies on write
         if issubclass(kind, sqlite3.Connection | sqlite3.Cursor) and self._can_reopen(value):
-            return How.SQLITE
+            return CopyMode.SQLITE
         if description := kinds.describe_handle(value):
             self.handles.append((path, description))
             return None
         if kinds.is_instance(value, "PIL.Image", "Image"):
             size = 4 * value.width * value.height
-            return How.DEEP if self._afford(path, value, id(value), size) else None
+            return CopyMode.DEEP if self._fits_budget(path, value, id(value), size) else None
         if kinds.is_instance(value, "tokenizers", "Tokenizer"):
-            return How.DEEP  # each call rewrites its padding and truncation
+            return CopyMode.DEEP  # each call rewrites its padding and truncation
         if issubclass(kind, queue.Queue | queue.SimpleQueue):
             self.queues.append(path)
         if kind is types.GeneratorType:  # one that has ended
@@ -248,7 +226,7 @@ class Survey:
         if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools"):
             self.iterators[id(value)] = path
             # The others hold iterators, which a shallow copy would go on sharing.
-            return How.SHALLOW if kind.__name__.endswith("_iterator") else How.DEEP
+            return CopyMode.SHALLOW if kind.__name__.endswith("_iterator") else CopyMode.DEEP
         return self._visit_structure(path, value)
 
     def _can_reopen(self, value: Any) -> bool:
@@ -257,16 +235,16 @@ class Survey:
             self.databases[id(connection)] = sqlite.recipe_for(connection)
         return bool(self.databases.get(id(connection)))
 
-    def _visit_generator(self, path: Path, value: Any) -> How | None:
+    def _visit_generator(self, path: ObjectPath, value: Any) -> CopyMode | None:
         if type(value) is torch.Generator and value._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
             return None  # the worker's draws from it reach its own stream anyway
         if value is HIDDEN_GENERATOR or type(value) is ThreadRandomState:
-            return How.GLOBAL_GENERATOR
+            return CopyMode.GLOBAL_GENERATOR
         self.generators.append(value)
         self.generator_paths.append(path)
-        return How.DEEP
+        return CopyMode.DEEP
 
-    def _visit_array(self, path: Path, values: np.ndarray) -> How | None:
+    def _visit_array(self, path: ObjectPath, values: np.ndarray) -> CopyMode | None:
         if not values.flags.writeable:
             return None
         root = root_of(values)
@@ -280,21 +258,21 @@ class Survey:
             if not is_tensor:  # a copy would no longer follow whoever owns the memory
                 self.bulk.append((path, values))
                 return None
-        if not self._afford(path, values, root.ctypes.data, root.nbytes):
+        if not self._fits_budget(path, values, root.ctypes.data, root.nbytes):
             return None
-        if values.dtype == object and values.size <= DEEP_ITEMS:
+        if values.dtype == object and values.size <= limits.DEEP_ITEMS:
             for place, item in enumerate(values.flat):
                 self._add(path, ".flat[{}]", place, item)
             self.object_arrays.append(values)
-            return How.SHALLOW
+            return CopyMode.SHALLOW
         if root.dtype.hasobject:
             self.bulk.append((path, values))
         elif type(values) is np.ndarray and root.flags.forc:
             self.roots.setdefault((root.ctypes.data, root.nbytes), root)
-            return How.ARRAY
-        return How.SHALLOW
+            return CopyMode.ARRAY
+        return CopyMode.SHALLOW
 
-    def _visit_tensor(self, path: Path, tensor: torch.Tensor) -> How | None:
+    def _visit_tensor(self, path: ObjectPath, tensor: torch.Tensor) -> CopyMode | None:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
@@ -310,20 +288,22 @@ class Survey:
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             self.bulk.append((path, tensor))
             return None
-        return How.TENSOR if self._afford(path, tensor, address, storage.nbytes()) else None
+        return (
+            CopyMode.TENSOR if self._fits_budget(path, tensor, address, storage.nbytes()) else None
+        )
 
-    def _afford(self, path: Path, value: Any, address: int, size: int) -> bool:
-        """Views of one piece of memory are all copied, at one price, or all shared."""
+    def _fits_budget(self, path: ObjectPath, value: Any, address: int, size: int) -> bool:
+        """Whether to copy this memory. All its views get one answer, and count once."""
         memory = address, size
-        if memory not in self._paid_for:
-            fits = size <= min(ARRAY_BYTES, self._bytes_left)
-            self._paid_for[memory] = fits and not self._is_over_budget()
-            self._bytes_left -= size * self._paid_for[memory]
-        if not self._paid_for[memory]:
+        if memory not in self._fitting:
+            fits = size <= min(limits.ARRAY_BYTES, self._bytes_left)
+            self._fitting[memory] = fits and not self._is_over_budget()
+            self._bytes_left -= size * self._fitting[memory]
+        if not self._fitting[memory]:
             self.bulk.append((path, value))
-        return self._paid_for[memory]
+        return self._fitting[memory]
 
-    def _visit_structure(self, path: Path, value: Any) -> How | None:
+    def _visit_structure(self, path: ObjectPath, value: Any) -> CopyMode | None:
         kind = type(value)
         base: Any = kinds.copyable_base(kind)
         if base is None:
@@ -333,7 +313,7 @@ class Survey:
         elif self._is_over_budget() or (base is object and kinds.is_sentinel(value)):
             self.bulk.append((path, value))
             return None
-        in_data, how = self._in_data, How.STRUCTURE
+        in_data, mode = self._in_data, CopyMode.STRUCTURE
         if hasattr(base, "__len__"):
             found = self._visit_items(path, value, base)
             if found is None or kind in _PLAIN:
@@ -343,9 +323,9 @@ class Survey:
             self._visit_class(kind)
         for name, held in kinds.attributes_of(value):
             self._add(path, ".{}", name, held)
-        return how
+        return mode
 
-    def _visit_items(self, path: Path, container: Any, base: Any) -> How | None:
+    def _visit_items(self, path: ObjectPath, container: Any, base: Any) -> CopyMode | None:
         length, is_dict = base.__len__(container), issubclass(base, dict)
         values = base.values if is_dict else base.__iter__
         first = next(iter(values(container)), None)
@@ -353,53 +333,57 @@ class Survey:
         if issubclass(type(first), Dataset) or is_generator(first):
             if type(container) in (list, dict) and self._should_defer([*values(container)]):
                 self.deferred[id(container)] = path
-                outlines = map(_outline, values(container))
+                outlines = map(kinds.outline, values(container))
                 for key in dict(zip(outlines, keys, strict=True)).values():  # one of each kind
                     self._add(path, "[{!r}]", key, container[key])
-                return How.ON_DEMAND
-        elif length > DEEP_ITEMS or (length > FEW_ITEMS and length > self._pointers_left):
+                return CopyMode.ON_DEMAND
+        elif length > limits.DEEP_ITEMS or (
+            length > limits.FEW_ITEMS and length > self._pointers_left
+        ):
             return self._visit_long(path, container, base, is_flat=type(first) in kinds.ATOMS)
-        elif _holds_only_constants(values, container):
+        elif kinds.holds_only_constants(values, container):
             self._pointers_left -= length * (4 if type(first) is tuple else 1)
             if base is tuple or type(container) in _PLAIN:
-                return None if base is tuple else How.SHALLOW
+                return None if base is tuple else CopyMode.SHALLOW
             self.shallow.add(id(container))
-            return How.STRUCTURE
+            return CopyMode.STRUCTURE
         elif not callable(first):
-            self._in_data |= length > FEW_ITEMS
-            if length > _FEWEST_SHARED and self._is_over_budget(len(self._queue) + length):
+            self._in_data |= length > limits.FEW_ITEMS
+            if length > limits.FEWEST_SHARED and self._is_over_budget(len(self._queue) + length):
                 return self._visit_long(path, container, base, is_flat=False)
         for key, item in list(zip(keys, values(container), strict=True)):
             self._add(path, "[{!r}]", key, item)
-        return How.STRUCTURE
+        return CopyMode.STRUCTURE
 
-    def _visit_long(self, path: Path, container: Any, base: Any, is_flat: bool) -> How | None:
-        """A container whose items are shared. It is copied itself if it is not too long."""
+    def _visit_long(
+        self, path: ObjectPath, container: Any, base: Any, is_flat: bool
+    ) -> CopyMode | None:
+        """Plans a container whose items stay shared. It is copied itself unless it is too long."""
         length = base.__len__(container)
         is_dataset = len(path) == 1 and type(container) is not base
         copied = is_dataset or (self.copy_long_lists and base is list)
-        copied = copied or (length <= SHALLOW_ITEMS and self._afford_pointers(length))
+        copied = copied or (length <= limits.SHALLOW_ITEMS and self._pointers_fit_budget(length))
         if not (copied and is_flat):
             self.bulk.append((path, container))
         if not copied or base is tuple:
             return None
         if is_flat and type(container) in _PLAIN:
-            return How.SHALLOW
+            return CopyMode.SHALLOW
         self.shallow.add(id(container))
         self._pointers_left -= 10 * length  # each item is looked up, in case it has a copy
-        return How.STRUCTURE
+        return CopyMode.STRUCTURE
 
-    def _afford_pointers(self, count: int) -> bool:
+    def _pointers_fit_budget(self, count: int) -> bool:
         fits = count <= self._pointers_left
         self._pointers_left -= count * fits
         return fits
 
     def _should_defer(self, datasets: list[Any]) -> bool:
         """Whether copying them all would take long, and none seems to hold an open file."""
-        if not self._may_defer or len(datasets) <= FEW_ITEMS:
+        if not self._may_defer or len(datasets) <= limits.FEW_ITEMS:
             return False
-        first = Survey({"": datasets[0]}, False, 0, parent=self)
-        last = Survey({"": datasets[-1]}, False, 0, parent=self, known=first.seen)
+        first = CopyPlan({"": datasets[0]}, False, 0, parent=self)
+        last = CopyPlan({"": datasets[-1]}, False, 0, parent=self, known=first.seen)
         objects = last._allowance - last._objects_left
         return objects * len(datasets) > self._allowance and not last.handles
 
@@ -409,27 +393,5 @@ class Survey:
                 continue
             self.classes[each] = None
             rebind_in_class(each)
-            for member in list(vars(each).values()):
-                function = (
-                    member.__func__ if type(member) in (staticmethod, classmethod) else member
-                )
-                if type(function) is types.FunctionType:
-                    rebind_in_function(function)
-                cache: Any = member.fget if type(member) is property else member
-                if type(cache) is kinds.CACHE:
-                    self.method_caches[cache] = cache.cache_info().currsize
+            self.method_caches |= {c: c.cache_info().currsize for c in kinds.caches_on(each)}
         self.classes[kind] = None
-
-
-def _outline(dataset: Any) -> tuple[Any, ...]:
-    """Equal for two datasets that have the same class, and attributes of the same classes."""
-    held = kinds.instance_dict(dataset).values()
-    return type(dataset), *(x.__code__ if type(x) is types.FunctionType else type(x) for x in held)
-
-
-def _holds_only_constants(values: Any, container: Any) -> bool:
-    """Whether its items are all numbers and strings, or tuples of those."""
-    types_ = set(map(type, values(container)))
-    if types_ == {tuple}:
-        types_ = set(map(type, chain.from_iterable(values(container))))
-    return types_ <= kinds.ATOMS

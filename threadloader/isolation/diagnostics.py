@@ -1,4 +1,4 @@
-"""Finds the places where threads cannot match fork, and says what to do about each."""
+"""Warnings and error notes for the cases in which threads cannot behave as processes do."""
 
 import re
 import warnings
@@ -7,7 +7,8 @@ from types import FunctionType
 
 from . import kinds
 from .bytecode import Action, accesses_in, names_in
-from .survey import Survey, spell
+from .paths import format_path
+from .plan import CopyPlan
 from .variables import Variables
 
 _MOST_WARNINGS = 64
@@ -46,7 +47,7 @@ _USES_OF_AN_ID = re.compile(
 
 
 def add_remedy(error: BaseException, handles: list[str]) -> None:
-    """Notes on an error from a worker what to change, if it is one that threads cause."""
+    """Adds a note that says what to change, if the error is one that threads cause."""
     message = " ".join(part for part in error.args if isinstance(part, str))
     for symptom, remedy in _REMEDIES.items():
         if symptom in message:
@@ -58,22 +59,22 @@ class IsolationWarning(UserWarning):
     """Says that batches may differ from those of torch's worker processes, and what to change."""
 
 
-def warn_of_shared_state(survey: Survey, variables: Variables, workers: int) -> None:
+def warn_of_shared_state(plan: CopyPlan, variables: Variables, workers: int) -> None:
     """Warns, before the first batch, of all that could make it differ from a forked worker's."""
     counters = (
-        f"Workers both add to {spell(path)} and read it. They all share it, whereas processes "
-        "would each count on their own. For one value per worker, keep it in an attribute of "
-        "the dataset. If sharing is meant, guard it with a threading.Lock."
+        f"Workers both add to {format_path(path)} and read it. They all share it, whereas "
+        "processes would each count on their own. For one value per worker, keep it in an "
+        "attribute of the dataset. If sharing is meant, guard it with a threading.Lock."
         for path in variables.policy.counters
     )
     queues = (
-        f"Workers both put into and get from {spell(path)}. They all share that queue, and so take "
-        "each other's items. Make it in __iter__ or worker_init_fn."
-        for path in survey.queues[:_MOST_WARNINGS]
-        if workers > 1 and _puts_and_gets(variables.functions, spell(path))
+        f"Workers both put into and get from {format_path(path)}. They all share that queue, "
+        "and so take each other's items. Make it in __iter__ or worker_init_fn."
+        for path in plan.queues[:_MOST_WARNINGS]
+        if workers > 1 and _puts_and_gets(variables.functions, format_path(path))
     )
     handles, process = (
-        _handle_warnings(survey, workers),
+        _handle_warnings(plan, workers),
         _process_warnings(variables.functions, workers),
     )
     for message in (*handles, *counters, *queues, *process):
@@ -87,25 +88,26 @@ def _puts_and_gets(functions: list[FunctionType], path: str) -> bool:
     return {"put", "get"} <= calls
 
 
-def _handle_warnings(survey: Survey, workers: int) -> Iterator[str]:
-    uncopied = survey.uncopied & survey.iterators.keys()
-    handles = survey.handles + [(survey.iterators[key], "an iterator") for key in uncopied]
+def _handle_warnings(plan: CopyPlan, workers: int) -> Iterator[str]:
+    uncopied = plan.uncopied & plan.iterators.keys()
+    handles = plan.handles + [(plan.iterators[key], "an iterator") for key in uncopied]
     for path, description in handles[:_MOST_WARNINGS]:
         if description in kinds.ONE_SHOT:
             yield (
-                f"{spell(path)} is {description} from before the loader started, which cannot be "
-                "copied. All workers and epochs use up the same one. Make it in __iter__ instead."
+                f"{format_path(path)} is {description} from before the loader started, which "
+                "cannot be copied. All workers and epochs use up the same one. Make it in "
+                "__iter__ instead."
             )
         elif workers > 1:
             remedy = _SQLITE if "sqlite" in description else f"{_OPEN_LAZILY}."
             yield (
-                f"{spell(path)} is {description} from before the loader started. All workers share "
-                f"it and its position, so they can get wrong data. {remedy}"
+                f"{format_path(path)} is {description} from before the loader started. All "
+                f"workers share it and its position, so they can get wrong data. {remedy}"
             )
 
 
 def _process_warnings(functions: list[FunctionType], workers: int) -> Iterator[str]:
-    """Of code that takes a worker to be a process."""
+    """Yields a warning for each use of state that belongs to the whole process."""
     names = {name for function in functions for name in names_in(function.__code__)}
     for function in functions:
         place, own_names = function.__qualname__, names_in(function.__code__)

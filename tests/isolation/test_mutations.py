@@ -86,7 +86,7 @@ def test_code_that_edits_nothing_pays_for_no_full_check(monkeypatch):
         sample["box"] = dataset.data[index]["box"]
         return sample
 
-    monkeypatch.setattr("threadloader.isolation.watch.full_checksum", None)
+    monkeypatch.setattr("threadloader.isolation.mutations.full_checksum", None)
     assert len(run(Samples(8, load, data=[{"box": [2.0]} for _ in range(3000)]))) == 8
 
 

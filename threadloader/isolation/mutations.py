@@ -9,8 +9,9 @@ from typing import Any
 
 from . import kinds
 from .checksums import full_checksum, pieces_of, spot_checksum
-from .hazards import IsolationWarning
-from .survey import Path, Survey, spell
+from .diagnostics import IsolationWarning
+from .paths import ObjectPath, format_path
+from .plan import CopyPlan
 from .variables import Variables
 
 _MOST_SPOT_CHECKED = 64
@@ -24,41 +25,46 @@ _PRIME = 1_000_003  # a stride that spreads the covered pieces over the data
 _spending: dict[int, list[float]] = {}
 
 
-class Watch:
-    """Spot checks catch edits to most samples. Code that may edit in place gets full checks too."""
+class MutationDetector:
+    """Compares checksums of the shared data with those from the start of the epoch.
+
+    Spot checks always run, and catch edits to most samples. If the workers' code may edit in place,
+    full checks catch edits to a few.
+    """
 
     def __init__(self) -> None:
-        self._bulk: list[tuple[Path, Any]] = []
-        self._containers: list[tuple[Path, Any]] = []
+        self._bulk: list[tuple[ObjectPath, Any]] = []
+        self._containers: list[tuple[ObjectPath, Any]] = []
         self._checks_in_full = False
-        self._spots: list[tuple[Path, Any, Any]] = []
-        self._added: dict[int, tuple[Path, Any, Any]] = {}
+        self._spots: list[tuple[ObjectPath, Any, Any]] = []
+        self._added: dict[int, tuple[ObjectPath, Any, Any]] = {}
         self._sums: list[tuple[int, int, int | None]] = []  # of data, piece and checksum
         self._full_seconds = self._last_full = 0.0
-        self._depth, self._told = _MOST_DEPTH, False
+        self._depth, self._has_warned = _MOST_DEPTH, False
 
-    def cover(self, survey: Survey, variables: Variables) -> None:
-        self._bulk = survey.bulk
+    def cover(self, plan: CopyPlan, variables: Variables) -> None:
+        """Chooses the data to check: whatever the plan leaves shared."""
+        self._bulk = plan.bulk
         self._depth = min(_MOST_DEPTH, _DEPTH_IN_ALL // (len(self._bulk[:_MOST_SPOT_CHECKED]) or 1))
         self._containers = list(variables.policy.containers.values())
-        self._checks_in_full = variables.policy.edits_in_place or _has_in_place_option(survey)
+        self._checks_in_full = variables.policy.edits_in_place or _has_in_place_option(plan)
 
-    def add(self, path: Path, value: Any) -> None:
-        """For shared data that a worker comes upon during the epoch."""
+    def add(self, path: ObjectPath, value: Any) -> None:
+        """Starts checking shared data that a worker has come upon during the epoch."""
         if len(self._added) < _MOST_ADDED_LATER and id(value) not in self._added:
             self._added[id(value)] = path, value, spot_checksum(value, self._depth)
 
     def start(self) -> None:
-        """Call before an epoch's first sample."""
+        """Takes the checksums to compare with. Call it before an epoch's first sample."""
         watched = self._bulk[:_MOST_SPOT_CHECKED]
         self._spots = [(path, value, spot_checksum(value, self._depth)) for path, value in watched]
-        self._sums, self._told = [], False
+        self._sums, self._has_warned = [], False
         if self._bulk and self._checks_in_full and self._can_afford():
             self._take_full_checksums()
 
     def check(self, is_last: bool) -> None:
-        """Call before delivering a batch now and then, and at the epoch's end."""
-        if self._told:
+        """Warns if the data has changed. Call it before a batch now and then, and at the end."""
+        if self._has_warned:
             return
         spots = [*self._spots, *self._added.copy().values()]
         changed = next(
@@ -72,12 +78,12 @@ class Watch:
         messages = list(self._filled_containers())
         if changed is not None:
             messages.append(
-                f"{spell(changed)} changed during the epoch. It is not copied, so all workers and "
-                "the training loop share it and see each other's edits. Copy a sample before "
-                "editing it in place (.copy() or .clone()), make big scratch arrays on first "
-                'use, or pass isolation="deep". A cache that is only ever filled is harmless.'
+                f"{format_path(changed)} changed during the epoch. It is not copied, so all "
+                "workers and the training loop share it and see each other's edits. Copy a sample "
+                "before editing it in place (.copy() or .clone()), make big scratch arrays on "
+                'first use, or pass isolation="deep". A cache that is only ever filled is harmless.'
             )
-        self._told = bool(messages)
+        self._has_warned = bool(messages)
         for message in messages:
             warnings.warn(message, IsolationWarning, stacklevel=2)
 
@@ -89,8 +95,8 @@ class Watch:
                 is_stateful = callable(item) and kinds.copyable_base(type(item))
                 if description := kinds.describe_handle(item) or (is_stateful and "an object"):
                     yield (
-                        f"A worker has put {description} into {spell(path)}, which all workers "
-                        "share, so they can get wrong data. Keep it on the dataset instead."
+                        f"A worker has put {description} into {format_path(path)}, which all "
+                        "workers share, so they can get wrong data. Keep it on the dataset instead."
                     )
                     break
 
@@ -117,7 +123,7 @@ class Watch:
                 break
         self._charge(start)
 
-    def _compare_full_checksums(self) -> Path | None:
+    def _compare_full_checksums(self) -> ObjectPath | None:
         start, pieces = thread_time(), {}
         for number, piece, before in self._sums:
             path, value = self._bulk[number]
@@ -134,7 +140,7 @@ class Watch:
         self._account()[1] += self._full_seconds
 
 
-def _has_in_place_option(survey: Survey) -> bool:
-    """Such as torchvision's `RandomErasing(inplace=True)`."""
-    objects = (value for value, _ in survey.copied.values() if callable(value))
+def _has_in_place_option(plan: CopyPlan) -> bool:
+    """Whether a transform is set to work in place, as `RandomErasing(inplace=True)` is."""
+    objects = (value for value, _ in plan.copied.values() if callable(value))
     return any(kinds.instance_dict(value).get("inplace") is True for value in objects)
