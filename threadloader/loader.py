@@ -16,6 +16,7 @@ from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
 from .frameworks.base import ControlledLoader
 from .frameworks.lightning_patches import patch_lightning
 from .routes.choice import choose_route
+from .routes.explanation import explain
 from .settings import OPTION_NAMES, Options, Settings
 
 T_co = TypeVar("T_co", covariant=True)
@@ -127,8 +128,11 @@ class DataLoader(ControlledLoader[T_co], AccelerateHook):
         return {**vars(self), "_iterator": None, "_epoch_control": copy.copy(self._epoch_control)}
 
     def explain(self) -> str:
-        """Says which route the next epoch takes, why, and what would make it faster."""
-        return str(choose_route(Settings.of(self)))
+        """Says which route the next epoch takes, why, and what would make it faster.
+
+        Once an epoch has run, it also says what the kernel did with the images.
+        """
+        return explain(Settings.of(self), self._epoch_control.history.counters.images)
 
     def stats(self) -> Stats:
         """Reports where the time has gone so far. Print it for a table and a verdict."""

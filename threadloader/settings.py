@@ -97,5 +97,9 @@ class Settings(Options):
         return self.threaded and self.worker_init_fn is not None
 
     @property
+    def defers_images(self) -> bool:
+        return self.threaded and self.native is not False and self.isolation != "none"
+
+    @property
     def iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)

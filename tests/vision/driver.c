@@ -7,7 +7,7 @@
 #include "render.h"
 
 typedef struct {
-    int32_t width, height, op_count, value_bytes, channels_last, key;
+    int32_t width, height, program_bytes, value_bytes, channels_last, key;
 } Case;
 
 static void require(bool condition, const char *complaint)
@@ -25,9 +25,10 @@ static void take(void *into, size_t size)
 
 static void run_case(const Case *each, const Simd *simd, Scratch *scratch)
 {
-    Op ops[MAX_OPS];
+    Op ops[MAX_OPS * (1 + TABLE_BYTES / sizeof(Op))];
     uint64_t table[3 * 256];
-    take(ops, each->op_count * sizeof *ops);
+    take(ops, each->program_bytes);
+    Program program = {ops, ops + each->program_bytes / sizeof *ops};
     take(table, 3 * 256 * each->value_bytes);
     Image source = scratch_image(scratch, SLOT_FILE, each->width, each->height);
     for (int y = 0; y < source.height; y++)
@@ -35,15 +36,15 @@ static void run_case(const Case *each, const Simd *simd, Scratch *scratch)
 
     Steps steps;
     Regions regions;
-    require(resolve_steps(&steps, ops, each->op_count, each->width, each->height, each->key, 0) ==
-                DONE, "the program does not fit the image");
+    require(resolve_steps(&steps, program, each->width, each->height, each->key, 0) == DONE,
+            "the program does not fit the image");
     find_regions(&regions, &steps);
     Image image = part_of(&source, regions.needed[0]);
     require(render(&image, &steps, &regions, scratch, simd) == DONE, "out of memory");
 
     size_t size = (size_t)3 * steps.width * steps.height * each->value_bytes;
     Output output = {.values = malloc(size), .table = table, .value_bytes = each->value_bytes,
-                     .channels_last = each->channels_last};
+                     .channels = 3, .channels_last = each->channels_last};
     simd->store(&output, &image);
     fwrite(output.values, 1, size, stdout);
     free(output.values);

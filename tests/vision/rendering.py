@@ -11,8 +11,9 @@ from PIL import Image
 from threadloader import fuse
 from threadloader.transforms import RandomCrop
 from threadloader.vision import kernel
-from threadloader.vision.operations import Crop, assemble
-from threadloader.vision.tone import IDENTITY_TABLE
+from threadloader.vision.kernel import IDENTITY_TABLE
+from threadloader.vision.operations import Crop
+from threadloader.vision.program import LUMA, MAX_BLUR_RADIUS, Opcode, encode
 
 needs_kernel = pytest.mark.skipif(bool(kernel.MISSING), reason="the native kernel is not built")
 
@@ -25,15 +26,33 @@ def needs_format(format):
         pytest.skip(f"this Pillow lacks {format}")
 
 
+def assemble(program):
+    """From instructions, each encoded already or a tuple of numbers."""
+    return b"".join(each if type(each) is bytes else encode(*each) for each in program)
+
+
 def render(sources, program, size, key=0, position=0, reduced_decode=False):
     """A batch of uint8 pixels (N, H, W, 3). Raises the first failure."""
     out = np.empty((len(sources), size[1], size[0], 3), np.uint8)
-    recipe = kernel.Recipe(assemble(program), IDENTITY_TABLE, reduced_decode)
-    for _, error in recipe.render(
-        sources, out.transpose(0, 3, 1, 2), "source {}".format, key, position
-    ):
+    options = kernel.Options("source {}".format, reduced_decode, key, position)
+    programs = (assemble(program),) * len(out)
+    for _, error in kernel.render(tuple(sources), programs, out, True, IDENTITY_TABLE, options):
         raise error
     return out
+
+
+def random_effect(rng, size):
+    """An instruction that leaves an image of this size, if it gets one."""
+    factor, matrix = rng.normal(1, rng.choice([1, 1e6])), rng.normal([1, 0, 0, 0, 1, 0], 0.4)
+    matrix = rng.choice([matrix, matrix.round(), matrix * [1, 0, 9, 0, 1, 9], matrix * 1e7])
+    effects = [
+        encode(Opcode.TABLE) + rng.bytes(768),
+        *((code, factor, *LUMA) for code in range(Opcode.BRIGHTNESS, Opcode.HUE)),
+        *((code, rng.integers(300)) for code in range(Opcode.HUE, Opcode.BLUR)),
+        (Opcode.BLUR, rng.random() * rng.choice([3, MAX_BLUR_RADIUS]), rng.integers(2)),
+        *((Opcode.WARP, *matrix, *size, how, rng.integers(1 << 24)) for how in (0, 2, 3)),
+    ]
+    return effects[rng.integers(len(effects))]
 
 
 def crop_in_batch(source, crop):

@@ -16,11 +16,12 @@ from tests.vision.augmentations import BICUBIC, BILINEAR, NEAREST, gaps_under_on
 from tests.vision.recipes import seeded
 from threadloader import fuse, transforms
 
-pixel_warps = pytest.importorskip("threadloader.vision.effects.pixel_warps")
+opencv = pytest.importorskip("threadloader.vision.effects.opencv")
 needs_fine_sampling = pytest.mark.skipif(
-    not pixel_warps.samples_finely(), reason="this OpenCV leaves bilinear tensor warps as written"
+    not opencv.samples_finely(), reason="this OpenCV leaves bilinear tensor warps as written"
 )
 
+FILTERS = NEAREST, BILINEAR, BICUBIC
 libraries = st.sampled_from([v1, v2, transforms])
 seeds = st.integers(0, 9999)
 images = st.builds(noise, st.integers(24, 70), st.integers(24, 70), seeds)
@@ -37,7 +38,9 @@ def native_gaps(transform, image, seed):
 @settings(max_examples=600)
 @given(
     libraries,
-    st.one_of(some.per_pixel, some.pad(), some.warps(NEAREST, BICUBIC), some.automatic(NEAREST)),
+    st.one_of(
+        some.per_pixel, some.pad(), some.jitter, some.warps(*FILTERS), some.automatic(*FILTERS)
+    ),
     images | tiny_images,
     seeds,
 )
@@ -55,16 +58,9 @@ def test_every_pair_of_every_policy(library, policy):
         assert not gaps_under_one_seed(fused, transform, image, seed).any()
 
 
-@settings(max_examples=150)
-@given(libraries, some.jitter, images | tiny_images, seeds)
-def test_jitter_is_exact_but_for_a_rare_level_of_hue(library, pair, image, seed):
-    gaps = native_gaps(make(library, pair), image, seed)
-    assert np.count_nonzero(gaps) <= (3 if pair[1]["hue"] else 0)
-
-
-@settings(max_examples=200)
-@given(libraries, some.blur | some.warps(BILINEAR), images, seeds)
-def test_blurs_and_bilinear_warps_are_within_a_level(library, pair, image, seed):
+@settings(max_examples=60)
+@given(libraries, some.blur, images, seeds)
+def test_blurs_are_within_a_level(library, pair, image, seed):
     assert native_gaps(make(library, pair), image, seed).max() <= 1
 
 

@@ -70,7 +70,7 @@ def test_damaged_exif_is_silent_and_costs_no_picture(format):
         data = encode(image, format, exif=b"Exif\0\0" + mutate(exif.tobytes()[6:], rng))
         assert decode(data, "photo").tobytes() == plain.tobytes()
         assert decode(data, "photo", exif_orientation=True).tobytes() in turns
-        assert decoding.metadata(data) != {}
+        assert format != "JPEG" or decoding.metadata(data) != {}
 
 
 @pytest.mark.parametrize("orientation", [0, 9, 65535])

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from tests.pictures import encode, picture, pillow_decode
-from tests.vision.rendering import needs_kernel, render
-from threadloader.vision.kernel import Recipe
-from threadloader.vision.operations import Opcode, Resample, assemble
-from threadloader.vision.tone import IDENTITY_TABLE
+from tests.vision.rendering import assemble, needs_kernel, render
+from threadloader.vision import kernel
+from threadloader.vision.operations import Resample
+from threadloader.vision.program import Opcode
 
 pytestmark = needs_kernel
 
@@ -34,8 +34,9 @@ def test_each_failure_is_named_and_spares_its_neighbours(tmp_path):
     }
     sources = [bad[offset][0] if offset in bad else good for offset in range(10)]
     out = np.zeros((10, 3, 20, 20), np.uint8)
-    recipe = Recipe(assemble(RANDOM_CROP), IDENTITY_TABLE)
-    failures = dict(recipe.render(sources, out, "sample {}".format))
+    programs, options = (assemble(RANDOM_CROP),) * 10, kernel.Options("sample {}".format)
+    table = kernel.IDENTITY_TABLE
+    failures = dict(kernel.render(tuple(sources), programs, out, False, table, options))
     assert failures.keys() == bad.keys()
     for offset, (_, kind, reason) in bad.items():
         assert isinstance(failures[offset], kind)

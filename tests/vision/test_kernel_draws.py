@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from tests.pictures import RESIZE_SLACK, picture
 from tests.vision import recipes
 from tests.vision.rendering import needs_kernel, render
-from threadloader.vision.plan import make_plan
+from threadloader.vision.pipeline import make_stages, size_after
 
 pytestmark = needs_kernel
 
@@ -24,10 +24,13 @@ libraries = st.sampled_from([v1, v2])
 sides = st.integers(2, 120)
 
 
+def program_of(transform):
+    return [instruction for stage in make_stages([transform]) for instruction in stage.program()]
+
+
 def in_kernel(transform, image, count=1, key=0, position=0, size=None):
-    (stage,) = make_plan(transform).stages
-    size = size or stage.size_after(None)
-    return render([np.asarray(image)] * count, stage.program(), size, key, position)
+    size = size or size_after(make_stages([transform]), None)
+    return render([np.asarray(image)] * count, program_of(transform), size, key, position)
 
 
 def in_torchvision(transform, image, count):
@@ -102,8 +105,7 @@ def test_the_comparison_notices_a_slightly_wrong_parameter():
 
 def test_keys_draw_as_evenly_as_positions():
     image, crop = coordinates(60, 45), resized_crop()
-    (stage,) = make_plan(crop).stages
-    sources, program = [np.asarray(image)], stage.program()
+    sources, program = [np.asarray(image)], program_of(crop)
     by_key = np.concatenate([render(sources, program, (64, 64), key) for key in range(DRAWS)])
     assert differing_features(by_key, in_kernel(crop, image, DRAWS)) == []
 

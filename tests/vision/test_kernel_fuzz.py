@@ -11,28 +11,29 @@ import pytest
 
 from tests.fuzzing import mutate, rounds
 from tests.pictures import encode, picture
-from tests.vision.rendering import needs_kernel, sampled_jpeg
+from tests.vision.rendering import assemble, needs_kernel, random_effect, sampled_jpeg
 from threadloader.vision import kernel
-from threadloader.vision.kernel import Progress, Status
-from threadloader.vision.operations import MAX_ARGUMENT, MAX_INSTRUCTIONS, Opcode, assemble
-from threadloader.vision.tone import IDENTITY_TABLE
+from threadloader.vision.kernel import IDENTITY_TABLE, Progress, Status
+from threadloader.vision.program import MAX_ARGUMENT, MAX_INSTRUCTIONS, Opcode
 
 pytestmark = needs_kernel
 
 MAX_PIXELS = 1 << 18  # keeps a round quick when a mutation enlarges the header's size
 FENCE = 64
-ODD_NUMBERS = [-1, 0.5, 1e-320, MAX_ARGUMENT + 1, 2**31, 1e300, math.inf, math.nan]
+HUGE_NUMBERS = [MAX_ARGUMENT + 1, -MAX_ARGUMENT - 1, 2**31, 1e300, math.inf, math.nan]
 
 
 def run(sources, program, size, rng):
     """The kernel's statuses, once it is sure that every instruction set does the same."""
     value_bytes, (channels_last, reduced) = rng.choice([1, 2, 4, 8]), rng.integers(0, 2, 2)
     table, results = IDENTITY_TABLE.astype(f"u{value_bytes}"), set()
+    channels = int(rng.choice([1, 3, 4][: 2 + (value_bytes == 1)]))
+    programs = (assemble(program),) * len(sources)
     key, position = rng.integers(0, 2**64, 2, dtype=np.uint64).tolist()
     for name in kernel._kernel.instruction_sets():
-        memory = np.full(2 * FENCE + len(sources) * 3 * math.prod(size), 77, table.dtype)
+        memory = np.full(2 * FENCE + len(sources) * channels * math.prod(size), 77, table.dtype)
         failures = kernel._kernel.run(
-            *(tuple(sources), memory[FENCE:-FENCE], *size, channels_last, assemble(program)),
+            *(tuple(sources), programs, memory[FENCE:-FENCE], *size, channels, channels_last),
             *(table, key, position, MAX_PIXELS, reduced, name, Progress()),
         )
         assert (memory[:FENCE] == 77).all() and (memory[-FENCE:] == 77).all()
@@ -46,12 +47,17 @@ def random_program(rng, size):
         return rng.integers(0, rng.choice([4, 40, 150]))
 
     def how():
-        return rng.integers(4), rng.integers(3)
+        return rng.integers(9), rng.integers(3)
+
+    def box():
+        return np.sort(rng.random((2, 2)) * rng.choice([1e-6, 3, 30]), 0).ravel()
 
     makers = [
         lambda: (Opcode.CROP, *rng.integers(0, 3, 2), side(), side()),
         lambda: (Opcode.PAD, *(side() for _ in range(6)), rng.integers(4), rng.integers(1 << 24)),
         lambda: (Opcode.RESIZE, side() + 1, side() + 1, *how()),
+        lambda: (Opcode.RESIZE, side() + 1, side() + 1, *how(), *box()),
+        *[lambda: random_effect(rng, (side(), side() + 1))] * 4,
         lambda: (Opcode.FLIP, rng.integers(2), rng.random()),
         lambda: (Opcode.TRANSPOSE,),
         lambda: (Opcode.CENTER_CROP, side() + 1, side() + 1),
@@ -93,8 +99,10 @@ def test_damaged_files(files, tmp_path):
             (tmp_path / "file").write_bytes(data)
             sources.append(str(tmp_path / "file"))
         statuses = run(sources, random_program(rng, size)[-3:], size, rng)
-        if kernel._kernel.jpeg_size(sources[0], MAX_PIXELS) is None:
+        if kernel._kernel.jpeg_size(sources[0], MAX_PIXELS, False) is None:
             assert set(statuses) == {Status.DECLINED}
+        if kernel._kernel.jpeg_size(sources[0], MAX_PIXELS, True):
+            assert Status.DECLINED not in statuses
         seen.update(statuses)
     assert {Status.DONE, Status.DECLINED} <= seen
 
@@ -105,18 +113,19 @@ def test_random_programs_on_files_and_strided_pixels(files):
         (width, height), steps = rng.integers(0, 90, 2), rng.choice([-2, -1, 1, 3], 2)
         pixels = whole[:height, :width].copy()[:: steps[0], :: steps[1], :: rng.choice([-1, 1])]
         size = random_size(rng)
-        sources = [pixels, files[rng.integers(len(files))]]
+        padded = np.pad(pixels, [(0, 0), (0, 0), (0, 1)])[:: steps[0]]
+        sources = [pixels, pixels[..., 0], padded, files[rng.integers(len(files))]]
         seen.update(run(sources, random_program(rng, size), size, rng))
     assert seen == {Status.DONE, Status.CROP_TOO_LARGE, Status.BAD_SIZE}
 
 
 def test_numbers_out_of_range_are_refused():
     for rng in rounds(1000):
-        program = [[*each, *[0] * (9 - len(each))] for each in random_program(rng, (3, 3))]
-        instruction, number = program[rng.integers(len(program))], rng.choice(ODD_NUMBERS)
-        if 0 < number < 1 and instruction[0] in (Opcode.FLIP, Opcode.RANDOM_AREA):
-            continue
-        instruction[rng.integers(9)] = number
+        instructions = [each for each in random_program(rng, (3, 3)) if type(each) is tuple]
+        program = [[*each, *[0] * (12 - len(each))] for each in instructions]
+        instruction, place = program[rng.integers(len(program))], rng.integers(12)
+        # Nothing takes a fraction or a sign as its opcode or its last argument.
+        instruction[place] = rng.choice(HUGE_NUMBERS + [-1, 0.5, 1e-320] * (place in (0, 11)))
         with pytest.raises(ValueError, match="out of range"):
             run([np.zeros((5, 5, 3), np.uint8)], program, (3, 3), rng)
 
@@ -125,13 +134,13 @@ def test_the_largest_numbers_in_range_overflow_nothing():
     """The last instruction leaves the wrong size, so the steps are resolved but take no memory."""
     large = [0, 1, 2, MAX_ARGUMENT // 2, MAX_ARGUMENT - 1, MAX_ARGUMENT]
     for rng in rounds(2000):
-        program = [[code, *rng.choice(large, 8)] for code in rng.integers(0, len(Opcode), 3)]
+        program = [[code, *rng.choice(large, 8)] for code in rng.integers(0, Opcode.TABLE, 3)]
         for each in program:
             if each[0] == Opcode.RANDOM_AREA:
                 each[1:5] = [*sorted(each[1:3]), *sorted(max(n, 1e-320) for n in each[3:5])]
             elif each[0] in (Opcode.RESIZE, Opcode.RESIZE_SHORT):
                 each[3:5] = 3, rng.integers(3)
-            each[7] = rng.integers(4)
+            each[7] = rng.integers(4) if each[0] == Opcode.PAD else each[7]
         program.append((Opcode.CENTER_CROP, 2, 2))
         (status,) = run([np.zeros((5, 7, 3), np.uint8)], program, (1, 1), rng)
         assert status in (Status.WRONG_OUTPUT_SIZE, Status.BAD_SIZE, Status.CROP_TOO_LARGE)
@@ -146,8 +155,8 @@ def unaligned(size):
     [
         {"sources": [b""]},
         {"sources": (None,)},
-        {"sources": (np.zeros((2, 2), np.uint8),)},
-        {"sources": (np.zeros((2, 2, 4), np.uint8),)},
+        {"sources": (np.zeros((2, 2, 2), np.uint8),)},
+        {"sources": (np.zeros((2, 2, 3, 1), np.uint8),)},
         {"sources": (np.zeros((2, 2, 3), np.float32),)},
         {"sources": (np.zeros(9, np.uint8)[::2],)},
         {"sources": (np.zeros((), np.uint8),)},
@@ -158,9 +167,17 @@ def unaligned(size):
         {"out": unaligned(48)},
         {"width": -2, "height": -2},
         {"width": 2**31 - 1, "height": 2**31 - 1},
-        {"program": bytes(71)},
-        {"program": assemble([(Opcode.TRANSPOSE,)] * (MAX_INSTRUCTIONS + 1))},
-        {"program": assemble([(len(Opcode),)])},
+        {"channels": 2},
+        {"channels": 4, "out": np.zeros(16, np.uint32)},
+        {"programs": ()},
+        {"programs": (bytearray(),)},
+        {"programs": (bytes(95),)},
+        {"programs": (assemble([(Opcode.TRANSPOSE,)] * (MAX_INSTRUCTIONS + 1)),)},
+        {"programs": (assemble([(len(Opcode),)]),)},
+        {"programs": (assemble([(Opcode.TABLE,)]) + bytes(672),)},
+        {"programs": (assemble([(Opcode.CONTRAST, 1, 65536, 1, 0)]),)},
+        {"programs": (assemble([(Opcode.BLUR, 1025)]),)},
+        {"programs": (assemble([(Opcode.WARP, 1, 0, 0, 0, 1, 0, 2, 2, 1)]),)},
         {"table": b""},
         {"table": np.zeros((9, 256), np.uint8)},
         {"table": unaligned(3 * 256 * 4)},
@@ -172,8 +189,9 @@ def unaligned(size):
 )
 def test_wrong_arguments_are_refused(wrong):
     right = {
-        **{"sources": (np.zeros((2, 2, 3), np.uint8),), "out": np.zeros(12, np.uint32)},
-        **{"width": 2, "height": 2, "channels_last": False, "program": b""},
+        **{"sources": (np.zeros((2, 2, 3), np.uint8),), "programs": (b"",)},
+        **{"out": np.zeros(12, np.uint32), "width": 2, "height": 2},
+        **{"channels": 3, "channels_last": False},
         **{"table": np.zeros((3, 256), np.uint32), "key": 0, "position": 0, "max_pixels": 9},
         **{"reduced_decode": False, "instruction_set": "scalar", "progress": Progress()},
     }

@@ -22,7 +22,8 @@ from tests.vision.rendering import (
     with_size,
 )
 from threadloader.vision import decoding, kernel
-from threadloader.vision.operations import Crop, Flip, Opcode, Padding, Resample
+from threadloader.vision.operations import Crop, Flip, Padding, Resample
+from threadloader.vision.program import Opcode
 
 pytestmark = needs_kernel
 

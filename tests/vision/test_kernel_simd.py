@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from tests.pictures import MEAN, STD, picture
-from tests.vision.rendering import needs_kernel
+from tests.vision.rendering import assemble, needs_kernel, random_effect
 from threadloader import transforms
 from threadloader.vision import kernel
-from threadloader.vision.operations import Opcode, assemble
-from threadloader.vision.plan import make_plan
-from threadloader.vision.tone import IDENTITY_TABLE
+from threadloader.vision.kernel import IDENTITY_TABLE
+from threadloader.vision.pipeline import make_stages
+from threadloader.vision.program import Opcode
 
 pytestmark = needs_kernel
 
@@ -39,8 +39,9 @@ class Case(NamedTuple):
         """The values, in the order in which they lie in memory."""
         table, (width, height) = self.table if table is None else table, self.size
         memory = np.zeros(3 * width * height, table.dtype)
-        recipe = kernel.Recipe(assemble(self.program), table)
-        assert not recipe.render([self.pixels], self.as_channels(memory)[None], str, self.key)
+        out = memory.reshape((1, height, width, 3) if self.channels_last else (1, 3, height, width))
+        how = self.channels_last, table, kernel.Options(key=self.key)
+        assert not kernel.render((self.pixels,), (assemble(self.program),), out, *how)
         return memory
 
     def as_channels(self, memory):
@@ -51,9 +52,10 @@ class Case(NamedTuple):
 
     def for_driver(self):
         height, width, _ = self.pixels.shape
-        head = width, height, len(self.program), self.table.itemsize, self.channels_last, self.key
+        program = assemble(self.program)
+        head = width, height, len(program), self.table.itemsize, self.channels_last, self.key
         padded = np.pad(self.pixels, [(0, 0), (0, 0), (0, 1)])
-        parts = assemble(self.program), self.table.tobytes(), padded.tobytes()
+        parts = program, self.table.tobytes(), padded.tobytes()
         return struct.pack("6i", *head) + b"".join(parts)
 
 
@@ -65,7 +67,7 @@ def tables(rng):
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         steps = [transforms.PILToTensor(), transforms.ConvertImageDtype(dtype)]
         recipe = transforms.Compose([*steps, transforms.Normalize(MEAN, STD)])
-        yield make_plan(recipe).stages[0].tone.table
+        yield make_stages([recipe])[-1].table_after.raw
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,8 @@ def cases():
             (Opcode.RANDOM_AREA, 0.3, 1, 0.5, 2),
         ]
         program = [moves[each] for each in rng.integers(0, len(moves), rng.integers(4))]
-        program += [(Opcode.RESIZE, *size, rng.choice([0, 1, 2, 2, 3, 3]), rng.integers(3))]
+        program += [(Opcode.RESIZE, *size, rng.integers(9), rng.integers(3))]
+        program += [random_effect(rng, size) for _ in range(rng.integers(3))]
         # Stretched to black and white, so that a bicubic filter overshoots at both ends.
         pixels = (np.asarray(source).astype(int) * 9 // 8 - 16).clip(0, 255).astype(np.uint8)
         found.append(Case(pixels, program + moves[:2], size, table, channels_last, len(found)))

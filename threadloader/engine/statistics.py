@@ -1,6 +1,6 @@
 """The figures and the verdict of `stats()`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -82,6 +82,7 @@ class Counters:
     worker_cpu: float = 0.0
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
+    images: Counter[tuple[str, str]] = field(default_factory=Counter)  # of the latest epoch alone
 
     def add_batch(self, job: Job, size: int, stages: Mapping[str, float], inline: bool) -> None:
         self.batches += size > 0

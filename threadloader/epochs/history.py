@@ -40,6 +40,7 @@ class History:
 
     def begin(self, order: Order) -> None:
         self.epochs_begun, self.saved, self._order = order.position.epoch + 1, None, order
+        self.counters.images.clear()
 
     def delivery_for(self, settings: Settings, pin: bool) -> Delivery:
         arguments = settings.device, pin, settings.memory_format

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from ..batches.staging import Staging
 from ..engine.jobs import Part
+from ..vision import hooks
+from ..vision.local import reporting
 from .catalog import Catalog
 from .records import Epoch, Failure, Loaded, Request
 from .worker import Worker
@@ -37,6 +39,18 @@ class Route:
     def work(self, request: Request) -> Work:
         """Plans one batch, on the training thread."""
         raise NotImplementedError
+
+    def _with_deferred_images(self, load: Callable[..., Loaded]) -> Callable[..., Loaded]:
+        """Wraps a part that runs the dataset's own code, so that the kernel does Pillow's work."""
+
+        def run(*arguments: object) -> Loaded:
+            with reporting() as report, hooks.deferred_images(self.settings.defers_images):
+                loaded = load(*arguments)
+                hooks.finish(loaded.batch)
+            loaded.images = report
+            return loaded
+
+        return run
 
     def _may_skip(self, error: Exception) -> bool:
         """Running out of memory is not the sample's fault."""

@@ -10,8 +10,9 @@ from torch.utils.data import default_collate
 
 from ..batches.staging import ImageBuffer, Staging
 from ..isolation.streams import derive_seed
+from ..vision.batch import Chunk
 from ..vision.kernel import Progress
-from ..vision.rows import Chunk, RowMaker
+from ..vision.local import Report
 from .base import Route, Work
 from .catalog import Catalog
 from .recognition import InnerDataset
@@ -34,14 +35,10 @@ class Filled(NamedTuple):
     failures: list[Failure]
     seconds: dict[str, float]
     targets: list[Any] | None = None  # from the part that runs target_transform
+    images: Report | None = None
 
 
 Fill = Callable[[Worker, Catalog | None, Batch], Filled]  # writes some rows of the images
-
-
-def row_maker_of(inner: InnerDataset) -> RowMaker:
-    assert inner.row_maker is not None
-    return inner.row_maker
 
 
 def _copy_target(target: Any) -> Any:
@@ -59,13 +56,13 @@ class BatchedRoute(Route):
         self._maps_targets = any(inner.target_transform is not None for inner in catalog.inner)
         self._signature = catalog.signature() if has_init else None
         self.runs_user_code = self._collates or self._maps_targets or has_init
-        makers = [row_maker_of(inner) for inner in catalog.inner]
-        self._is_one_call = all(each.is_one_call for each in makers)
+        writers = [inner.writer for inner in catalog.inner]
+        self._is_one_call = all(each.is_one_call for each in writers)
         self.may_hold_gil = self.may_hold_gil or not self._is_one_call
-        self._shape, self._dtype = makers[0].format
+        self._shape, self._dtype = writers[0].format
         # The device can look the values up only if a level means the same in every row.
-        tables = {None if each.eraser else each.tone.table.tobytes() for each in makers}
-        self._values = makers[0].tone.values if len(tables) == 1 and None not in tables else None
+        tables = {None if each.eraser else each.table.raw.tobytes() for each in writers}
+        self._values = writers[0].table.values if len(tables) == 1 and None not in tables else None
 
     def open(self, worker: Worker) -> Catalog | None:
         own = Catalog(worker.dataset) if self._maps_targets or self._signature else None
@@ -108,7 +105,7 @@ class BatchedRoute(Route):
         out = batch.images.array()[start : start + len(sources)]
         key = derive_seed(self.epoch.key, batch.request.number)
         chunk = Chunk(sources, out, name_of, key, start, progress, batch.images.holds_levels)
-        for offset, error in row_maker_of(inner).make(chunk):
+        for offset, error in inner.writer.write(chunk):
             progress[Progress.CURRENT] = offset
             failures.append(self._skip_or_raise(start + offset, indices[start + offset], error))
         return failures, progress
@@ -141,7 +138,7 @@ class BatchedRoute(Route):
             images, samples = batch.images.result(), []
             for row in rows or range(loaded.size):
                 inner, _ = self.catalog.locate(batch.request.indices[row])
-                samples.append((row_maker_of(inner).tone.as_sample(images[row]), targets[row]))
+                samples.append((inner.writer.table.as_sample(images[row]), targets[row]))
             worker.reseed(self.epoch, batch.request.number, "collate")
             loaded.batch, loaded.seconds["collate"] = worker.collate(samples, staging)
         return loaded
@@ -167,5 +164,6 @@ def _merge(batch: Batch, results: list[Filled]) -> tuple[Loaded, list[int] | Non
         for stage, seconds in result.seconds.items():
             loaded.seconds[stage] = loaded.seconds.get(stage, 0) + seconds
         targets = result.targets or targets
+        loaded.images.update(result.images)
     loaded.size, loaded.failures = count - len(failed), [failed[row] for row in sorted(failed)]
     return loaded, [row for row in range(count) if row not in failed] if failed else None, targets

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ..vision.plan import Plan, make_plan
-from ..vision.translation import flatten, known_name
+from ..vision.pipeline import Stage, describe, make_stages
+from ..vision.recognise import flatten, known_name
 from .recognition import InnerDataset, Kind, is_unmodified, path_in, recognise
 from .records import name_sample
 
@@ -20,15 +20,15 @@ class Catalog:
     def __init__(self, dataset: Any, recognises: bool = True) -> None:
         self.dataset = dataset
         self.inner: list[InnerDataset] = []
-        plans: dict[tuple[int, int], Plan] = {}
+        made: dict[tuple[int, str], list[Stage]] = {}
 
-        def plan_for(transform: Any, channels: int) -> Plan:
-            if (id(transform), channels) not in plans:
-                plans[id(transform), channels] = make_plan(transform, channels)
-            return plans[id(transform), channels]
+        def stages_for(transform: Any, mode: str) -> list[Stage]:
+            if (id(transform), mode) not in made:
+                made[id(transform), mode] = make_stages([transform], mode)
+            return made[id(transform), mode]
 
         def add(each: Any) -> InnerDataset:
-            self.inner.append(recognise(each, plan_for) if recognises else InnerDataset(each))
+            self.inner.append(recognise(each, stages_for) if recognises else InnerDataset(each))
             return self.inner[-1]
 
         self.locate = _locator(dataset, add)
@@ -85,7 +85,7 @@ def _locator(dataset: Any, add: Callable[[Any], InnerDataset]) -> Locate:
 def _signature_of(inner: InnerDataset) -> object:
     if inner.kind is Kind.TENSORS:
         return [(tensor.shape, tensor.dtype) for tensor in inner.dataset.tensors]
-    length, stages = len(inner.dataset), [*map(str, inner.plan.stages)]
+    length, stages = len(inner.dataset), describe(inner.stages)
     transform = [repr(step) for step in flatten(inner.dataset.transform) if known_name(step)]
     ends = [inner.record(end)[0] for end in (0, -1)] if length and inner.kind is Kind.FILES else []
     return length, ends, transform, stages, inner.options, inner.target_transform is None

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from ..engine.profiling import profiled
 from ..vision.kernel import Progress
+from ..vision.local import BY_KERNEL, DECODED, reporting
 from .base import Work
 from .batched import Batch, BatchedRoute, Fill, Filled
 from .recognition import InnerDataset
@@ -57,6 +58,9 @@ class ImagesRoute(BatchedRoute):
         _: object,
         batch: Batch,
     ) -> Filled:
-        with profiled("images"):
+        with profiled("images"), reporting() as report:
             failures, progress = self._write_rows(worker, batch, inner, at, paths)
-        return Filled(failures, {stage: progress[slot] for stage, slot in _STAGES.items()})
+        by_pillow = sum(report[key] for key in report if key[0] == DECODED and key != BY_KERNEL)
+        report[BY_KERNEL] = max(len(paths) - len(failures) - by_pillow, 0)
+        seconds = {stage: progress[slot] for stage, slot in _STAGES.items()}
+        return Filled(failures, seconds, images=report)

@@ -26,7 +26,8 @@ class PythonRoute(Route):
     _uses_kernel = False
 
     def work(self, request: Request) -> Work:
-        return Work([part(self._load, request, self._reserve_staging(), worker=request.worker)])
+        load = self._with_deferred_images(self._load)
+        return Work([part(load, request, self._reserve_staging(), worker=request.worker)])
 
     def _load(
         self, worker: Worker, own: Catalog | None, request: Request, staging: Staging | None

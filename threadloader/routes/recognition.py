@@ -5,7 +5,7 @@ Only an exact, unmodified type counts: a subclass might do anything.
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -16,10 +16,11 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ..vision import kernel
+from ..vision.batch import BatchWriter
 from ..vision.decoding import Options
-from ..vision.picture import open_source
-from ..vision.plan import Plan
-from ..vision.rows import RowMaker
+from ..vision.exact import run_exactly
+from ..vision.image import open_image
+from ..vision.pipeline import AsWritten, Stage, as_written, describe
 from .records import name_sample
 
 _FOLDERS = {
@@ -32,10 +33,6 @@ _DIGITS = {
     *(f"torchvision.datasets.mnist.{name}MNIST" for name in ("", "E", "Fashion", "K")),
 }
 _CIFARS = {"torchvision.datasets.cifar.CIFAR10", "torchvision.datasets.cifar.CIFAR100"}
-
-FUSE_ADVICE = (
-    "if it loads images, wrap its transform in threadloader.fuse() and pass that the file's path"
-)
 
 
 class Kind(Enum):
@@ -51,7 +48,7 @@ class InnerDataset:
 
     dataset: Any
     kind: Kind = Kind.UNKNOWN
-    plan: Plan = Plan(())
+    stages: Sequence[Stage] = ()  # of its transform
     pixels: np.ndarray | None = None  # (N, H, W) or (N, H, W, 3)
     options: Options = Options()
     obstacle: str = ""  # why its kind is UNKNOWN
@@ -66,10 +63,10 @@ class InnerDataset:
         return self.dataset.target_transform if self.has_images else None
 
     @cached_property
-    def row_maker(self) -> RowMaker | None:
-        """What writes this dataset's images straight into a batch, or None if nothing can."""
+    def writer(self) -> BatchWriter:
+        """Writes this dataset's images straight into a batch. Raises NotNative if nothing can."""
         size = None if self.pixels is None else (self.pixels.shape[2], self.pixels.shape[1])
-        return RowMaker.of(self.plan, self.options, size)
+        return BatchWriter(self.stages, self.options, size)
 
     def record(self, index: Any) -> tuple[Any, Any]:
         """Returns the path or the pixels, and the target before its transform."""
@@ -85,7 +82,8 @@ class InnerDataset:
             return self.dataset[index]
         source, target = self.record(index)
         name = name_sample(outer_index, source if self.pixels is None else None)
-        image = self.plan(open_source(source, self.options, name))
+        image = open_image(source, self.options, name)
+        image = as_written(run_exactly([self.dataset.transform], image))
         return image, target if self.target_transform is None else self.target_transform(target)
 
 
@@ -102,11 +100,11 @@ def _module_of(function: Any) -> str | None:
     return getattr(function, "__globals__", {}).get("__name__")
 
 
-def recognise(dataset: Any, plan_for: Callable[[Any, int], Plan]) -> InnerDataset:
+def recognise(dataset: Any, stages_for: Callable[[Any, str], list[Stage]]) -> InnerDataset:
     kind = type(dataset)
     name = f"{kind.__module__}.{kind.__qualname__}"
 
-    def unknown(obstacle: str, advice: str = FUSE_ADVICE) -> InnerDataset:
+    def unknown(obstacle: str, advice: str = "") -> InnerDataset:
         return InnerDataset(dataset, obstacle=obstacle, advice=advice)
 
     if is_unmodified(dataset, TensorDataset):
@@ -125,16 +123,16 @@ def recognise(dataset: Any, plan_for: Callable[[Any, int], Plan]) -> InnerDatase
     elif (pixels := _pixels_of(dataset.data, 3 if name in _DIGITS else 4)) is None:
         obstacle = f"the data of the {kind.__name__} is no longer uint8 images"
         return unknown(obstacle, "convert in its transform")
-    plan = plan_for(dataset.transform, 1 if name in _DIGITS else 3)
-    if not plan.has_native_stage:
-        steps = "; ".join(map(str, plan.stages)) or "there is none"
-        obstacle = f"no step of the transform is native: {steps}"
-        return unknown(obstacle, "use a Compose of known transforms")
+    if dataset.transform is None:
+        return unknown(f"the {kind.__name__} has no transform")
+    stages = stages_for(dataset.transform, "L" if name in _DIGITS else "RGB")
+    if all(isinstance(stage, AsWritten) for stage in stages):
+        return unknown(f"no step of the transform is known: {describe(stages)}")
     if kernel.MISSING:
         kernel.warn_if_missing()
         return unknown(kernel.MISSING, "build the kernel")
     found = Kind.FILES if pixels is None else Kind.PIXELS
-    return InnerDataset(dataset, found, plan, pixels, options)
+    return InnerDataset(dataset, found, stages, pixels, options)
 
 
 def path_in(dataset: Any, index: Any) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..batches.delivery import Delivery
 from ..settings import Settings
+from ..vision.local import Report
 
 
 class Epoch(NamedTuple):
@@ -44,6 +45,7 @@ class Loaded:
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     stream_ended: bool = False  # this worker's stream has nothing after this
     stream_state: dict[str, Any] | None = None
+    images: Report = field(default_factory=Report)  # what became of them, for explain()
 
     @property
     def has_batch(self) -> bool:

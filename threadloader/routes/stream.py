@@ -90,7 +90,8 @@ class StreamRoute(Route):
             )
 
     def work(self, request: Request) -> Work:
-        return Work([part(self._load, self._reserve_staging(), worker=request.worker)])
+        load = self._with_deferred_images(self._load)
+        return Work([part(load, self._reserve_staging(), worker=request.worker)])
 
     def _load(self, worker: Worker, stream: _Stream, staging: Staging | None) -> Loaded:
         settings, start, wanted = self.settings, perf_counter(), self.settings.batch_size or 1

@@ -2,11 +2,12 @@ from typing import Any
 
 def run(
     sources: tuple[Any, ...],
+    programs: tuple[bytes, ...],
     out: Any,
     width: int,
     height: int,
+    channels: int,
     channels_last: bool,
-    program: bytes,
     table: Any,
     key: int,
     position: int,
@@ -18,18 +19,13 @@ def run(
 ) -> list[tuple[int, int]]:
     """Fills `out` with one sample per source; returns (offset, status) of those it could not make.
 
-    A source is a path, a file's bytes, or uint8 pixels of shape (height, width, 3). Sample i draws
-    from `key` and `position + i`. `progress` is four doubles: the offset being worked on, and the
-    running totals of seconds spent reading, decoding and transforming.
+    A source is a path, a file's bytes, or uint8 pixels of shape (height, width) or with 1, 3 or 4
+    channels. Sample i draws from `key` and `position + i`. `progress` is four doubles: the offset
+    being worked on, and the running totals of seconds spent reading, decoding and transforming.
     """
 
-def jpeg_size(data: bytes, max_pixels: float, /) -> tuple[int, int] | None:
-    """Width and height, or None for a file that `run` would decline."""
-
-def recolour(
-    pixels: Any, out: Any, kind: int, amount: float, luma: tuple[int, ...], instruction_set: str, /
-) -> None:
-    """Changes the contrast, saturation or hue of contiguous RGB pixels. See csrc/colour.h."""
+def jpeg_size(data: bytes, max_pixels: float, predictable: bool, /) -> tuple[int, int] | None:
+    """Width and height, or None for a file that `run` would decline. See csrc/jpeg.h for more."""
 
 def look_up(levels: Any, table: Any, out: Any, /) -> None:
     """Writes the table's value for each byte of `levels`. All three are contiguous."""

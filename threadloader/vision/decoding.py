@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
+from .local import DECODED, local
 from .quiet import quiet_pillow
 
 MAX_SCANS = 500  # as in csrc/jpeg.c; an ordinary progressive file has about 10
@@ -46,6 +48,8 @@ def decode(data: bytes, name: str, exif_orientation: bool = False) -> Image.Imag
     """The RGB image in a file's bytes. `name` is how errors refer to the file."""
     with _naming(name), quiet_pillow():
         file = _open(data)
+        if not local.defers:  # or the hooks report it
+            local.report[DECODED, f"Pillow ({file.format})"] += 1
         image = _to_rgb(file)
         return _turn(image, _orientation_of(file)) if exif_orientation else image
 
@@ -58,20 +62,21 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 def metadata(data: bytes) -> dict[Any, Any]:
-    """The `info` that the decoded image would carry."""
+    """The `info` that a JPEG which the kernel has accepted would carry."""
     try:
         with quiet_pillow():
-            return _open(data).info
+            return JpegImageFile(io.BytesIO(data)).info
     except Exception:  # the kernel reads some files that Pillow does not
         return {}
 
 
-def jpeg_orientation(data: bytes, name: str) -> tuple[int, dict[Any, Any]]:
-    """The EXIF orientation, 1 to 8, and the `info` that the image carries once it is upright."""
+def jpeg_turn(data: bytes, name: str) -> tuple[Image.Transpose | None, dict[Any, Any]]:
+    """What turns the image upright, and the `info` that it carries then."""
     with _naming(name), quiet_pillow():
         file = _open(data)
         orientation = _orientation_of(file)
-    return orientation, file.info if orientation == 1 else _without_orientation(file.info)
+    turn = _TURNS.get(orientation)
+    return turn, file.info if turn is None else _without_orientation(file.info)
 
 
 def identify(data: bytes, name: str) -> str:

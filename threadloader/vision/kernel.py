@@ -4,17 +4,18 @@ import math
 import sys
 import warnings
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import Image
 
 from . import decoding
+from .local import deferring
+from .program import Size
 
 try:
     from . import _kernel
@@ -40,7 +41,10 @@ else:
     MISSING = None
     INSTRUCTION_SET = _kernel.instruction_sets()[0]
 
-Source = str | bytes | np.ndarray  # a path, a file's bytes, or uint8 pixels (H, W, 3)
+Source = str | bytes | np.ndarray  # a path, a file's bytes, or uint8 pixels: (H, W) or (H, W, C)
+Failures = list[tuple[int, Exception]]
+
+IDENTITY_TABLE = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
 
 
 class Status(IntEnum):
@@ -82,114 +86,77 @@ def _pixel_limit() -> float:
     return 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
 
 
-def jpeg_size(data: bytes) -> tuple[int, int] | None:
+def jpeg_size(data: bytes) -> Size | None:
     """Width and height, if the kernel can decode these bytes."""
-    return _kernel.jpeg_size(data, _pixel_limit())
+    return _kernel.jpeg_size(data, _pixel_limit(), False)
 
 
-class Recolouring(IntEnum):
-    """Mirrors csrc/simd.h."""
-
-    CONTRAST = 0
-    SATURATION = 1
-    HUE = 2
+def predictable_jpeg_size(data: bytes) -> Size | None:
+    """Width and height, if decoding these bytes is sure to succeed and to give Pillow's pixels."""
+    return _kernel.jpeg_size(data, math.inf, True)
 
 
-# ITU-R 601 out of 65536. Pillow-SIMD, whose versions end in .postN, keeps one bit less.
-_LUMA = (19596, 38470, 7470) if "post" in Image.__version__ else (19595, 38470, 7471)
-_MOST_AMOUNT = 256  # a greater factor moves no level further
+def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    """Writes the value of each level, in a table of one channel."""
+    _kernel.look_up(np.ascontiguousarray(levels), table[0], out)
 
 
-def recolour(pixels: np.ndarray, kind: Recolouring, amount: float) -> np.ndarray:
-    """Contiguous RGB pixels after that change, as torchvision makes it on a PIL image."""
-    out = np.empty_like(pixels)
-    _kernel.recolour(pixels, out, kind, min(amount, _MOST_AMOUNT), _LUMA, INSTRUCTION_SET)
-    return out
+class Options(NamedTuple):
+    """How `render` reads its sources."""
 
-
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    program: bytes
-    table: np.ndarray
+    name_of: Callable[[int], str] = lambda offset: "the image"  # for errors
     reduced_decode: bool = False
+    key: int = 0  # source i draws from this and `position + i`
+    position: int = 0
+    progress: Progress | None = None
+    checks_size: bool = True  # against PIL.Image.MAX_IMAGE_PIXELS
 
-    def render(
-        self,
-        sources: Sequence[Source],
-        out: np.ndarray,
-        name_of: Callable[[int], str],
-        key: int = 0,
-        position: int = 0,
-        progress: Progress | None = None,
-    ) -> list[tuple[int, Exception]]:
-        """Makes out[i] from sources[i], drawing from `key` and `position + i`.
 
-        `out` has shape (N, 3, H, W) and is laid out channels first or last. Returns the offset
-        and the error of each sample that failed, named by `name_of(offset)`.
-        """
-        progress = Progress() if progress is None else progress
-        failures: list[tuple[int, Exception]] = []
-        for offset, status in self._run(sources, out, key, position, progress):
-            if status == Status.DECLINED:
-                progress[Progress.CURRENT] = offset
-                try:
-                    pixels = self._decode(sources[offset], name_of(offset), progress)
-                except Exception as error:
-                    failures.append((offset, error))
-                    continue
-                retry = self._run(
-                    [pixels], out[offset : offset + 1], key, position + offset, progress
-                )
-                status = retry[0][1] if retry else Status.DONE
-            if status != Status.DONE:
+def render(
+    sources: tuple[Source, ...],
+    programs: tuple[bytes, ...],
+    out: np.ndarray,
+    channels_last: bool,
+    table: np.ndarray,
+    options: Options,
+) -> Failures:
+    """Makes out[i] from sources[i] and programs[i], with each level looked up in `table`.
+
+    `out` is contiguous, of shape (N, C, H, W) or (N, H, W, C). Four channels are RGB as Pillow
+    holds it. Returns the offset and the error of each sample that failed.
+    """
+    name_of, reduced_decode, key, position, progress, checks_size = options
+    if channels_last:
+        _, height, width, channels = out.shape
+    else:
+        _, channels, height, width = out.shape
+    progress, limit = progress or Progress(), _pixel_limit() if checks_size else math.inf
+    failures: Failures = []
+    for offset, status in _kernel.run(
+        *(sources, programs, out, width, height, channels, channels_last, table),
+        *(key, position, limit, reduced_decode, INSTRUCTION_SET, progress),
+    ):
+        progress[Progress.CURRENT] = offset
+        name = name_of(offset)
+        try:
+            if status != Status.DECLINED:
                 kind, reason = _ERRORS[Status(status)]
-                failures.append((offset, kind(f"cannot transform {name_of(offset)}: {reason}")))
-        return failures
+                raise kind(f"cannot transform {name}: {reason}")
+            pixels, row = _decode(sources[offset], name, progress), slice(offset, offset + 1)
+            alone = Options(lambda _, name=name: name, False, key, position + offset)  # type: ignore[misc]
+            for _, error in render((pixels,), programs[row], out[row], channels_last, table, alone):
+                raise error
+        except Exception as error:
+            failures.append((offset, error))
+    return failures
 
-    def render_grey(
-        self, pixels: np.ndarray, out: np.ndarray, name_of: Callable[[int], str], key: int
-    ) -> list[tuple[int, Exception]]:
-        """Like `render`, for grey images of shape (N, H, W) and an `out` of one channel."""
-        if not self.program:
-            _kernel.look_up(np.ascontiguousarray(pixels), self.table[0], out)
-            return []
-        as_rgb = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
-        three = np.empty((len(out), 3, *out.shape[2:]), out.dtype)
-        failures = self.render(list(as_rgb), three, name_of, key)
-        out[:, 0] = three[:, 0]
-        return failures
 
-    @staticmethod
-    def _decode(source: Any, name: str, progress: Progress) -> np.ndarray:
-        start = perf_counter()
-        data = decoding.read(source, name) if isinstance(source, str) else source
-        read = perf_counter()
+def _decode(source: Any, name: str, progress: Progress) -> np.ndarray:
+    start = perf_counter()
+    data = decoding.read(source, name) if isinstance(source, str) else source
+    read = perf_counter()
+    with deferring(False):  # or the file would come back to the kernel
         pixels = np.asarray(decoding.decode(data, name))
-        progress[Progress.READ] += read - start
-        progress[Progress.DECODE] += perf_counter() - read
-        return pixels
-
-    def _run(
-        self,
-        sources: Sequence[Source],
-        out: np.ndarray,
-        key: int,
-        position: int,
-        progress: Progress,
-    ) -> list[tuple[int, int]]:
-        channels_last = not out.flags.c_contiguous
-        return _kernel.run(
-            tuple(sources),
-            out.transpose(0, 2, 3, 1) if channels_last else out,
-            out.shape[3],
-            out.shape[2],
-            channels_last,
-            self.program,
-            self.table,
-            key,
-            position,
-            _pixel_limit(),
-            self.reduced_decode,
-            INSTRUCTION_SET,
-            progress,
-        )
+    progress[Progress.READ] += read - start
+    progress[Progress.DECODE] += perf_counter() - read
+    return pixels

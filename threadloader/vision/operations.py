@@ -1,12 +1,11 @@
-"""Geometric operations with their parameters drawn, and the kernel's program format.
+"""Geometric operations with their parameters drawn.
 
 An operation applies itself to a PIL image or a tensor as torchvision would, or encodes itself as
-an instruction for the kernel. The numbers here mirror csrc/geometry.h.
+an instruction for the kernel.
 """
 
-import struct
-from collections.abc import Iterable, Sequence
-from enum import Enum, IntEnum
+from collections.abc import Sequence
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,30 +13,17 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-Size = tuple[int, int]  # width, height
-Instruction = tuple[float, ...]
+from .program import (
+    TORCH_NEAREST,
+    Opcode,
+    PassOrder,
+    Size,
+    encode,
+    encode_colour,
+    pillow_pass_order,
+)
 
-MAX_INSTRUCTIONS = 32
-MAX_ARGUMENT = 1 << 28
 BORDERS = ("constant", "edge", "reflect", "symmetric")
-
-
-class Opcode(IntEnum):
-    CROP = 0
-    PAD = 1
-    RESIZE = 2
-    FLIP = 3
-    TRANSPOSE = 4
-    CENTER_CROP = 5
-    RANDOM_CROP = 6
-    RESIZE_SHORT = 7
-    RANDOM_AREA = 8
-
-
-class PassOrder(IntEnum):
-    WIDTH_FIRST = 0
-    UNLESS_VERY_TALL = 1
-    BY_REDUCTION = 2
 
 
 class InterpolationMode(Enum):
@@ -59,41 +45,17 @@ class InterpolationMode(Enum):
         return next((mode for mode in cls if mode.value == name), None)
 
 
-KERNEL_FILTERS = {
-    InterpolationMode.NEAREST: 0,
-    InterpolationMode.NEAREST_EXACT: 0,
-    InterpolationMode.BILINEAR: 2,
-    InterpolationMode.BICUBIC: 3,
-}
-_TORCH_NEAREST = 1
-
-
-def assemble(instructions: Iterable[Instruction]) -> bytes:
-    return b"".join(struct.pack("9d", *each, *[0] * (9 - len(each))) for each in instructions)
-
-
-def encode_filter(interpolation: Any, on_tensor: bool) -> tuple[int, int]:
-    """The last two arguments of a resize instruction."""
-    mode = InterpolationMode(interpolation)
-    if not on_tensor:
-        return KERNEL_FILTERS[mode], pillow_pass_order()
-    floors = mode is InterpolationMode.NEAREST
-    return _TORCH_NEAREST if floors else KERNEL_FILTERS[mode], PassOrder.WIDTH_FIRST
+def pillow_filter(interpolation: Any) -> Image.Resampling:
+    return Image.Resampling[InterpolationMode(interpolation).name.removesuffix("_EXACT")]
 
 
 @cache
-def pillow_pass_order() -> PassOrder:
-    """When the installed Pillow resizes the height first. Its forks make versions a poor guide."""
-
-    def height_goes_first(height: int) -> bool:
-        noise = np.random.default_rng(0).integers(0, 256, (height, 6), dtype=np.uint8)
-        image, size, cubic = Image.fromarray(noise), (5, height * 2 // 3), Image.Resampling.BICUBIC
-        width_first = image.resize((5, height), cubic).resize(size, cubic)
-        return image.resize(size, cubic).tobytes() != width_first.tobytes()
-
-    if height_goes_first(90):
-        return PassOrder.BY_REDUCTION
-    return PassOrder.UNLESS_VERY_TALL if height_goes_first(900) else PassOrder.WIDTH_FIRST
+def encode_filter(interpolation: Any, on_tensor: bool) -> tuple[int, int]:
+    """The filter and the order of the passes, for a resize instruction."""
+    if not on_tensor:
+        return pillow_filter(interpolation), pillow_pass_order()
+    floors = InterpolationMode(interpolation) is InterpolationMode.NEAREST
+    return TORCH_NEAREST if floors else pillow_filter(interpolation), PassOrder.WIDTH_FIRST
 
 
 def size_of(image: Any) -> Size:
@@ -113,8 +75,8 @@ class Crop(NamedTuple):
     def size_after(self, size: Size) -> Size:
         return self.width, self.height
 
-    def encode(self, on_tensor: bool) -> Instruction:
-        return (Opcode.CROP, *self)
+    def encode(self, on_tensor: bool) -> bytes:
+        return encode(Opcode.CROP, *self)
 
     def apply(self, image: Any) -> Any:
         right, bottom = self.left + self.width, self.top + self.height
@@ -134,10 +96,9 @@ class Padding(NamedTuple):
     def size_after(self, size: Size) -> Size:
         return size[0] + self.left + self.right, size[1] + self.top + self.bottom
 
-    def encode(self, on_tensor: bool, least: Size = (0, 0)) -> Instruction:
-        red, green, blue = levels_of(self.fill, 3)
-        colour = red | green << 8 | blue << 16
-        return (Opcode.PAD, *self[:4], *least, BORDERS.index(self.border), colour)
+    def encode(self, on_tensor: bool, least: Size = (0, 0)) -> bytes:
+        colour = encode_colour(*levels_of(self.fill, 3))
+        return encode(Opcode.PAD, *self[:4], *least, BORDERS.index(self.border), colour)
 
     def apply(self, image: Any) -> Any:
         sides = left, top, right, bottom = self.left, self.top, self.right, self.bottom
@@ -185,21 +146,16 @@ class Resample(NamedTuple):
     def size_after(self, size: Size) -> Size:
         return self.width, self.height
 
-    def encode(self, on_tensor: bool) -> Instruction:
-        return (
-            Opcode.RESIZE,
-            self.width,
-            self.height,
-            *encode_filter(self.interpolation, on_tensor),
-        )
+    def encode(self, on_tensor: bool) -> bytes:
+        how = encode_filter(self.interpolation, on_tensor)
+        return encode(Opcode.RESIZE, self.width, self.height, *how)
 
     def apply(self, image: Any) -> Any:
         mode = InterpolationMode(self.interpolation)
         if size_of(image) == (self.width, self.height):
             return image
         if isinstance(image, Image.Image):
-            resampling = Image.Resampling[mode.name.removesuffix("_EXACT")]
-            return image.resize((self.width, self.height), resampling)
+            return image.resize((self.width, self.height), pillow_filter(mode))
         exact = image if image.dtype in (torch.float32, torch.float64) else image.float()
         resized = torch.nn.functional.interpolate(
             exact.reshape(1, -1, *image.shape[-2:]),
@@ -218,8 +174,8 @@ class Flip(NamedTuple):
     def size_after(self, size: Size) -> Size:
         return size
 
-    def encode(self, on_tensor: bool) -> Instruction:
-        return (Opcode.FLIP, self.vertical, 1)
+    def encode(self, on_tensor: bool) -> bytes:
+        return encode(Opcode.FLIP, self.vertical, 1)
 
     def apply(self, image: Any) -> Any:
         if isinstance(image, torch.Tensor):

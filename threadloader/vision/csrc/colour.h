@@ -1,111 +1,163 @@
-/* Contrast, saturation and hue as torchvision has them on Pillow. OpenCV would need many passes,
-   and the GIL between them. The loops are plain, for the compiler to vectorise once for each
-   instruction set that includes this file. */
+/* Changes of colour, as Pillow's ImageEnhance and ImageOps and torchvision's hue make them. */
 #ifndef THREADLOADER_COLOUR_H
 #define THREADLOADER_COLOUR_H
 
 #include "simd.h"
 
-#define BLOCK_PIXELS 256
+/* Runs the statement after it with `in` and `out` at each row, and `x` at each pixel. */
+#define FOR_EACH_PIXEL(to, from)                                                                   \
+    for (int y = 0; y < (to).height; y++)                                                          \
+        for (uint8_t *restrict out = row_of(&(to), y), *restrict in = row_of(&(from), y), once = 1; \
+             once; once = 0)                                                                       \
+            for (int x = 0; x < (to).width; x++)
 
+/* The weights in grey, out of 65536. */
 typedef struct {
-    uint8_t red[BLOCK_PIXELS], green[BLOCK_PIXELS], blue[BLOCK_PIXELS];
-} Block;
+    int red, green, blue;
+} Luma;
 
-INLINE void split_block(Block *restrict block, const uint8_t *restrict from, int count)
+INLINE int grey_of(Pixel pixel, Luma luma)
 {
-    for (int i = 0; i < count; i++, from += 3)
-        block->red[i] = from[0], block->green[i] = from[1], block->blue[i] = from[2];
+    return (level_of(pixel, 0) * luma.red + level_of(pixel, 1) * luma.green +
+            level_of(pixel, 2) * luma.blue + 0x8000) >> 16;
 }
 
-INLINE void merge_block(uint8_t *restrict to, const Block *restrict block, int count)
+/* Image.blend, which works in floats and truncates. */
+INLINE int away_from(int base, int level, float factor)
 {
-    for (int i = 0; i < count; i++, to += 3)
-        to[0] = block->red[i], to[1] = block->green[i], to[2] = block->blue[i];
+    float exact = (float)base + factor * (float)(level - base);
+    exact = exact > 0 ? exact : 0;
+    return (int)(exact < 255 ? exact : 255);
 }
 
-INLINE int luma_at(const Block *block, int i, const Recolouring *how)
+INLINE Pixel pixel_away_from(int base, Pixel pixel, float factor)
 {
-    return (block->red[i] * how->luma[0] + block->green[i] * how->luma[1] +
-            block->blue[i] * how->luma[2] + 0x8000) >> 16;
+    return pixel_of(away_from(base, level_of(pixel, 0), factor),
+                    away_from(base, level_of(pixel, 1), factor),
+                    away_from(base, level_of(pixel, 2), factor));
 }
 
-INLINE uint8_t away_from(int base, int level, float factor)
+INLINE void blend_with_level(const Image to, const Image from, int base, float factor)
 {
-    return (uint8_t)clamp_int((int)((float)base + factor * (float)(level - base)), 0, 255);
+    FOR_EACH_PIXEL(to, from)
+        put_pixel(out, x, pixel_away_from(base, pixel_at(in, x), factor));
 }
 
-INLINE void saturate_block(Block *block, int count, const Recolouring how)
+INLINE void saturate(const Image to, const Image from, Luma luma, float factor)
 {
-    for (int i = 0; i < count; i++) {
-        int grey = luma_at(block, i, &how);
-        block->red[i] = away_from(grey, block->red[i], how.amount);
-        block->green[i] = away_from(grey, block->green[i], how.amount);
-        block->blue[i] = away_from(grey, block->blue[i], how.amount);
+    FOR_EACH_PIXEL(to, from) {
+        Pixel pixel = pixel_at(in, x);
+        put_pixel(out, x, pixel_away_from(grey_of(pixel, luma), pixel, factor));
+    }
+}
+
+INLINE int mean_grey(const Image from, Luma luma)
+{
+    uint64_t total = 0;
+    for (int y = 0; y < from.height; y++)
+        for (int x = 0; x < from.width; x++)
+            total += (unsigned)grey_of(pixel_at(row_of(&from, y), x), luma);
+    return (int)((double)total / ((double)from.width * from.height) + 0.5);
+}
+
+INLINE void invert_and_mask(const Image to, const Image from, int least_inverted, int mask)
+{
+    const uint8_t least = (uint8_t)least_inverted, flip = least_inverted < 256 ? 255 : 0;
+    for (int y = 0; y < to.height; y++) {
+        uint8_t *restrict out = row_of(&to, y), *restrict in = row_of(&from, y);
+        for (int i = 0; i < to.width * PIXEL_BYTES; i++)
+            out[i] = (uint8_t)((in[i] >= least ? in[i] ^ flip : in[i]) & mask);
+    }
+}
+
+INLINE void look_up_levels(const Image to, const Image from, const uint8_t *table)
+{
+    /* Ready shifted, so that a pixel is three loads and one store. */
+    Pixel shifted[3][256];
+    for (int channel = 0; channel < 3; channel++)
+        for (int level = 0; level < 256; level++)
+            shifted[channel][level] = (Pixel)table[256 * channel + level] << SHIFT_OF(channel);
+    FOR_EACH_PIXEL(to, from) {
+        const uint8_t *levels = in + x * PIXEL_BYTES;
+        put_pixel(out, x, shifted[0][levels[0]] | shifted[1][levels[1]] | shifted[2][levels[2]]);
+    }
+}
+
+/* The table that equalises each channel, or else that stretches it to the whole range. */
+INLINE void tabulate_histogram(uint8_t table[3][256], const Image from, bool equalizes)
+{
+    uint64_t counts[3][256] = {{0}};
+    for (int y = 0; y < from.height; y++) {
+        const uint8_t *levels = row_of(&from, y);
+        for (int x = 0; x < from.width; x++, levels += PIXEL_BYTES)
+            counts[0][levels[0]]++, counts[1][levels[1]]++, counts[2][levels[2]]++;
+    }
+    for (int channel = 0; channel < 3; channel++) {
+        const uint64_t *count = counts[channel];
+        int low = 0, high = 255;
+        while (!count[low])
+            low++;
+        while (!count[high])
+            high--;
+        uint64_t step = ((uint64_t)from.width * from.height - count[high]) / 255, darker = step / 2;
+        double gain = 255.0 / max_int(high - low, 1), offset = -low * gain;
+        for (int level = 0; level < 256; darker += count[level++]) {
+            int mapped = level;
+            if (equalizes && step)
+                mapped = darker / step < 255 ? (int)(darker / step) : 255;
+            else if (!equalizes && high > low)
+                mapped = clamp_int((int)(level * gain + offset), 0, 255);
+            table[channel][level] = (uint8_t)mapped;
+        }
     }
 }
 
 /* A mask in place of a branch, which would keep the compiler from vectorising. */
 INLINE int either(bool condition, int yes, int no) { return no ^ ((yes ^ no) & -(int)condition); }
 
-/* To 8-bit HSV and back. One step of hue is up to 6 levels, so each rounding matters: this mix of
-   float and double gives Pillow's result for all 16 million colours. */
-INLINE void turn_hue_of_block(Block *block, int count, int steps)
+/* One step of hue is up to 6 levels, so each rounding matters. This mix of float and double gives
+   Pillow's result for every colour, in both directions. */
+INLINE Pixel to_hsv(Pixel pixel, int steps)
 {
-    int hues[BLOCK_PIXELS], saturations[BLOCK_PIXELS], tops[BLOCK_PIXELS];
-    for (int i = 0; i < count; i++) {
-        int red = block->red[i], green = block->green[i], blue = block->blue[i];
-        int top = max_int(max_int(red, green), blue);
-        int chroma = top - min_int(min_int(red, green), blue);
-        int sector = either(red == top, 0, either(green == top, 2, 4));
-        int behind = either(red == top, blue, either(green == top, red, green));
-        int ahead = either(red == top, green, either(green == top, blue, red));
-        float range = (float)(chroma + (chroma == 0));
-        float sixths = (float)((double)sector + (float)(top - behind) / range -
-                               (float)(top - ahead) / range);
-        double turns = sixths / 6.0 + 1;
-        hues[i] = ((int)((float)(turns - (int)turns) * 255.0) + steps) & 255;
-        saturations[i] = (int)((float)chroma / (float)(top + (top == 0)) * 255.0);
-        tops[i] = top;
-    }
-    for (int i = 0; i < count; i++) {
-        int top = tops[i], sixth = hues[i] * 6 / 255, into = hues[i] * 6 - sixth * 255;
-        float purity = (float)saturations[i] / 255;
-        float fade = purity * ((float)either(sixth & 1, into, 255 - into) / 255);
-        int low = (int)(top * (1.0 - purity) + 0.5), middle = (int)(top * (1.0 - fade) + 0.5);
-        /* At the last hue, which is the first again, `middle` is `low`. */
-        int red = either((sixth == 1) | (sixth == 4), middle, either(sixth >> 1 == 1, low, top));
-        int green = either(sixth >= 4, low, either((sixth == 0) | (sixth == 3), middle, top));
-        int blue = either(sixth <= 1, low, either((sixth == 3) | (sixth == 4), top, middle));
-        block->red[i] = (uint8_t)red, block->green[i] = (uint8_t)green;
-        block->blue[i] = (uint8_t)blue;
-    }
+    int red = level_of(pixel, 0), green = level_of(pixel, 1), blue = level_of(pixel, 2);
+    int top = max_int(max_int(red, green), blue);
+    int chroma = top - min_int(min_int(red, green), blue);
+    int sector = either(red == top, 0, either(green == top, 2, 4));
+    int behind = either(red == top, blue, either(green == top, red, green));
+    int ahead = either(red == top, green, either(green == top, blue, red));
+    float range = (float)max_int(chroma, 1);
+    float sixths =
+        (float)((double)sector + (float)(top - behind) / range - (float)(top - ahead) / range);
+    double turns = sixths * (1.0 / 6) + 1;
+    int hue = (int)((float)(turns - (int)turns) * 255.0);
+    int saturation = (int)((float)chroma / (float)max_int(top, 1) * 255.0);
+    return pixel_of((hue + steps) & 255, saturation, top);
 }
 
-INLINE void recolour_pixels(uint8_t *to, const uint8_t *from, size_t count, const Recolouring how)
+INLINE Pixel to_rgb(Pixel pixel)
 {
-    uint64_t total_luma = 0;
-    for (size_t start = 0; start < count; start += BLOCK_PIXELS) {
-        int length = count - start < BLOCK_PIXELS ? (int)(count - start) : BLOCK_PIXELS;
-        Block block;
-        split_block(&block, from + 3 * start, length);
-        if (how.kind == RECOLOUR_CONTRAST) {
-            int sum = 0;
-            for (int i = 0; i < length; i++)
-                sum += luma_at(&block, i, &how);
-            total_luma += (uint64_t)sum;
-            continue;
-        }
-        if (how.kind == RECOLOUR_SATURATION)
-            saturate_block(&block, length, how);
-        else
-            turn_hue_of_block(&block, length, (int)how.amount);
-        merge_block(to + 3 * start, &block, length);
-    }
-    if (how.kind == RECOLOUR_CONTRAST && count) {
-        int mean = (int)((double)total_luma / (double)count + 0.5);
-        for (size_t i = 0; i < 3 * count; i++)
-            to[i] = away_from(mean, from[i], how.amount);
+    int hue = level_of(pixel, 0), saturation = level_of(pixel, 1), top = level_of(pixel, 2);
+    int sixth = (hue * 6 * 0x8081) >> 23; /* that is, divided by 255 */
+    float into = (float)(hue * 6 - sixth * 255) / 255, purity = (float)saturation / 255;
+    int low = (int)((float)top * (1 - purity) + 0.5f);
+    int falling = (int)(top * (1.0 - purity * into) + 0.5);
+    int rising = (int)(top * (1.0 - purity * (1.0 - into)) + 0.5);
+    int middle = either(sixth & 1, falling, rising);
+    /* At the last hue, which is the first again, `middle` is `low`. */
+    int red = either((sixth == 1) | (sixth == 4), middle, either(sixth >> 1 == 1, low, top));
+    int green = either(sixth >= 4, low, either((sixth == 0) | (sixth == 3), middle, top));
+    int blue = either(sixth <= 1, low, either((sixth == 3) | (sixth == 4), top, middle));
+    return pixel_of(red, green, blue);
+}
+
+INLINE void turn_hue(const Image to, const Image from, int steps)
+{
+    for (int y = 0; y < to.height; y++) {
+        uint8_t *restrict out = row_of(&to, y), *restrict in = row_of(&from, y);
+        for (int x = 0; x < to.width; x++)
+            put_pixel(out, x, to_hsv(pixel_at(in, x), steps));
+        for (int x = 0; x < to.width; x++)
+            put_pixel(out, x, to_rgb(pixel_at(out, x)));
     }
 }
 

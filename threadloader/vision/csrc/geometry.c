@@ -25,7 +25,7 @@ static bool is_side(double length) { return length >= 1 && length <= MAX_SIDE; }
 static Step *append(Steps *steps, StepKind kind, int width, int height)
 {
     Step *step = &steps->step[steps->count++];
-    *step = (Step){kind, steps->width, steps->height, width, height, 0, 0, 0, 0, {0, 0}};
+    *step = (Step){kind, steps->width, steps->height, width, height, 0, 0, 0, 0, 0, 0, NULL};
     steps->width = width;
     steps->height = height;
     return step;
@@ -67,22 +67,42 @@ static Status pad_to_least(Steps *steps, const double *a)
                height + 2 * more_y, (Border)a[6], (uint32_t)a[7]);
 }
 
-static Status resize(Steps *steps, double new_width, double new_height, Filter filter,
-                     PassOrder order)
+/* One pass, from the span between `start` and `end`. Pillow holds these two as floats. */
+static void resize_along(Steps *steps, StepKind kind, int length, Filter filter, float start,
+                         float end)
 {
-    if (!is_side(new_width) || !is_side(new_height))
+    bool along_x = kind == STEP_RESIZE_X;
+    if (length == (along_x ? steps->width : steps->height) && start == 0 && end == (float)length)
+        return;
+    Step *step = append(steps, kind, along_x ? length : steps->width,
+                        along_x ? steps->height : length);
+    step->mode = filter;
+    step->offset = start;
+    step->extent = end - start;
+}
+
+static Status resize(Steps *steps, double new_width, double new_height, Filter filter,
+                     PassOrder order, const double *box)
+{
+    bool has_box = box && box[2];
+    float left = has_box ? (float)box[0] : 0, top = has_box ? (float)box[1] : 0;
+    float right = has_box ? (float)box[2] : (float)steps->width;
+    float bottom = has_box ? (float)box[3] : (float)steps->height;
+    if (!is_side(new_width) || !is_side(new_height) || left >= right || top >= bottom)
         return BAD_SIZE;
+    if (right > (float)steps->width || bottom > (float)steps->height)
+        return CROP_TOO_LARGE;
     int width = (int)new_width, height = (int)new_height;
     int lost_x = steps->width - width, lost_y = steps->height - height;
     bool height_first = order == ORDER_BY_REDUCTION       ? lost_y > 2 * lost_x
                         : order == ORDER_UNLESS_VERY_TALL ? steps->height > 100.0 * steps->width
                                                           : false;
-    if (height_first && lost_y > 0)
-        append(steps, STEP_RESIZE_Y, steps->width, height)->mode = filter;
-    if (steps->width != width)
-        append(steps, STEP_RESIZE_X, width, steps->height)->mode = filter;
-    if (steps->height != height)
-        append(steps, STEP_RESIZE_Y, width, height)->mode = filter;
+    height_first &= lost_y > 0;
+    if (height_first)
+        resize_along(steps, STEP_RESIZE_Y, height, filter, top, bottom);
+    resize_along(steps, STEP_RESIZE_X, width, filter, left, right);
+    if (!height_first)
+        resize_along(steps, STEP_RESIZE_Y, height, filter, top, bottom);
     return DONE;
 }
 
@@ -100,7 +120,7 @@ static Status resize_short_side(Steps *steps, const double *a)
         long_side = limit;
     }
     return resize(steps, upright ? short_side : long_side, upright ? long_side : short_side,
-                  (Filter)a[2], (PassOrder)a[3]);
+                  (Filter)a[2], (PassOrder)a[3], NULL);
 }
 
 /* rint rounds halves to even, as Python does. */
@@ -148,7 +168,7 @@ static Status resolve(Steps *steps, const Op *op, uint64_t *state)
     case OP_PAD:
         return pad_to_least(steps, a);
     case OP_RESIZE:
-        return resize(steps, a[0], a[1], (Filter)a[2], (PassOrder)a[3]);
+        return resize(steps, a[0], a[1], (Filter)a[2], (PassOrder)a[3], a + 4);
     case OP_FLIP:
         if (uniform(state, 0, 1) < a[1])
             append(steps, a[0] ? STEP_FLIP_Y : STEP_FLIP_X, steps->width, steps->height);
@@ -162,12 +182,26 @@ static Status resolve(Steps *steps, const Op *op, uint64_t *state)
         return random_crop(steps, (int)a[0], (int)a[1], state);
     case OP_RESIZE_SHORT:
         return resize_short_side(steps, a);
-    default:
+    case OP_RANDOM_AREA:
         return random_area(steps, a, state);
+    case OP_WARP:
+        if (!is_side(a[6]) || !is_side(a[7]))
+            return BAD_SIZE;
+        append(steps, STEP_EFFECT, (int)a[6], (int)a[7])->op = op;
+        return DONE;
+    default:
+        append(steps, STEP_EFFECT, steps->width, steps->height)->op = op;
+        return DONE;
     }
 }
 
-Status resolve_steps(Steps *steps, const Op *ops, int count, int width, int height, uint64_t key,
+/* In units of an Op. */
+static ptrdiff_t length_of(const Op *op)
+{
+    return 1 + (op->code == OP_TABLE ? TABLE_BYTES / (ptrdiff_t)sizeof *op : 0);
+}
+
+Status resolve_steps(Steps *steps, Program program, int width, int height, uint64_t key,
                      uint64_t position)
 {
     uint64_t state = scramble(scramble(key) + position);
@@ -175,10 +209,19 @@ Status resolve_steps(Steps *steps, const Op *ops, int count, int width, int heig
     steps->height = height;
     steps->count = 0;
     Status status = is_side(width) && is_side(height) ? DONE : BAD_SIZE;
-    for (int i = 0; i < count && status == DONE; i++)
-        status = resolve(steps, &ops[i], &state);
+    for (const Op *op = program.ops; op < program.end && status == DONE; op += length_of(op))
+        status = resolve(steps, op, &state);
     return status;
 }
+
+/* A bit for each argument that may have a fraction, and for each that may be negative. */
+static const struct {
+    unsigned fractional, negative;
+} ARGUMENTS[OP_COUNT] = {
+    [OP_RESIZE] = {0xF0, 0},  [OP_FLIP] = {0x2, 0},     [OP_RANDOM_AREA] = {0xF, 0},
+    [OP_BRIGHTNESS] = {1, 1}, [OP_SATURATION] = {1, 1}, [OP_CONTRAST] = {1, 1},
+    [OP_SHARPNESS] = {1, 1},  [OP_BLUR] = {1, 0},       [OP_WARP] = {0x3F, 0x3F},
+};
 
 static bool op_is_valid(const Op *op)
 {
@@ -187,28 +230,60 @@ static bool op_is_valid(const Op *op)
         return false;
     Opcode code = (Opcode)op->code;
     for (int i = 0; i < OP_ARGUMENTS; i++) {
-        bool may_have_fraction = code == OP_RANDOM_AREA || code == OP_FLIP;
-        if (!(a[i] >= 0 && a[i] <= MAX_SIDE) || !(may_have_fraction || a[i] == floor(a[i])))
+        double size = ARGUMENTS[code].negative >> i & 1 ? fabs(a[i]) : a[i];
+        if (!(size >= 0 && size <= MAX_SIDE) ||
+            !(ARGUMENTS[code].fractional >> i & 1 || size == (int)size))
             return false;
     }
-    if (code == OP_PAD)
+    switch (code) {
+    case OP_PAD:
         return a[6] <= BORDER_SYMMETRIC;
-    if (code == OP_RESIZE || code == OP_RESIZE_SHORT)
-        return a[2] <= FILTER_BICUBIC && a[3] <= ORDER_BY_REDUCTION;
-    return code != OP_RANDOM_AREA || (a[0] <= a[1] && a[2] > 0 && a[2] <= a[3]);
+    case OP_RESIZE:
+    case OP_RESIZE_SHORT:
+        return a[2] <= FILTER_NEAREST_FLOOR && a[3] <= ORDER_BY_REDUCTION;
+    case OP_RANDOM_AREA:
+        return a[0] <= a[1] && a[2] > 0 && a[2] <= a[3];
+    case OP_SATURATION:
+    case OP_CONTRAST:
+        return a[1] + a[2] + a[3] <= 65536;
+    case OP_BLUR:
+        return a[0] <= MAX_BLUR_RADIUS;
+    case OP_WARP:
+        return a[8] == FILTER_NEAREST || a[8] == FILTER_BILINEAR || a[8] == FILTER_BICUBIC;
+    default:
+        return true;
+    }
 }
 
-bool program_is_valid(const Op *ops, size_t count)
+bool program_is_valid(Program program)
 {
-    for (size_t i = 0; i < count; i++)
-        if (!op_is_valid(&ops[i]))
+    int count = 0;
+    for (const Op *op = program.ops; op < program.end; op += length_of(op))
+        if (++count > MAX_OPS || !op_is_valid(op) || length_of(op) > program.end - op)
             return false;
-    return count <= MAX_OPS;
+    return true;
 }
+
+/* The fractions of a pixel at either end of an axis that lie outside the picture. */
+typedef struct {
+    double before, after;
+} Overhang;
 
 static bool resizes(const Step *step)
 {
     return step->kind == STEP_RESIZE_X || step->kind == STEP_RESIZE_Y;
+}
+
+static bool may_reduce(const Step *step)
+{
+    int length = step->kind == STEP_RESIZE_X ? step->in_width : step->in_height;
+    return (step->mode == FILTER_BILINEAR || step->mode == FILTER_BICUBIC) && step->extent == length;
+}
+
+static void leave_out(Step *step, int length, Overhang overhang)
+{
+    step->offset = overhang.before;
+    step->extent = length - overhang.before - overhang.after;
 }
 
 /* Makes a span of full-size pixels the reduced ones that cover it, where the picture begins
@@ -227,14 +302,14 @@ int reduce_steps(Steps *steps)
 {
     int first = 0;
     for (; first < steps->count && !resizes(&steps->step[first]); first++)
-        if (steps->step[first].kind == STEP_PAD)
+        if (steps->step[first].kind == STEP_PAD || steps->step[first].kind == STEP_EFFECT)
             return 1;
     if (first + 1 >= steps->count || !resizes(&steps->step[first + 1]))
         return 1;
     Step *one = &steps->step[first], *two = one + 1;
     int reduction = min_int(one->in_width / two->width, one->in_height / two->height);
     int divisor = reduction >= 16 ? 8 : reduction >= 8 ? 4 : reduction >= 4 ? 2 : 1;
-    if (divisor == 1 || min_int(one->mode, two->mode) < FILTER_BILINEAR)
+    if (divisor == 1 || one->kind == two->kind || !may_reduce(one) || !may_reduce(two))
         return 1;
 
     int corner = 0, width = steps->step[0].in_width, height = steps->step[0].in_height;
@@ -251,10 +326,12 @@ int reduce_steps(Steps *steps)
             width = step->width, height = step->height;
             break;
         case STEP_RESIZE_X:
-            step->overhang = x, width = step->width;
+            leave_out(step, width, x);
+            width = step->width;
             break;
         case STEP_RESIZE_Y:
-            step->overhang = y, height = step->height;
+            leave_out(step, height, y);
+            height = step->height;
             break;
         case STEP_TRANSPOSE:
             x = y, y = old_x;

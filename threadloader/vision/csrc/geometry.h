@@ -8,28 +8,63 @@
 typedef enum {
     OP_CROP,         /* left, top, width, height */
     OP_PAD,          /* left, top, right, bottom, least width, least height, Border, 0xBBGGRR */
-    OP_RESIZE,       /* width, height, Filter, PassOrder */
+    OP_RESIZE,       /* width, height, Filter, PassOrder, then zeros or Pillow's `box` */
     OP_FLIP,         /* vertical, probability */
     OP_TRANSPOSE,    /* none */
     OP_CENTER_CROP,  /* width, height */
     OP_RANDOM_CROP,  /* width, height */
     OP_RESIZE_SHORT, /* short side or 0, limit of the long side or 0, Filter, PassOrder */
     OP_RANDOM_AREA,  /* least and most scale, least and most ratio */
+    OP_TABLE,        /* none; 3 x 256 levels follow the operation */
+    OP_BRIGHTNESS,   /* factor */
+    OP_SATURATION,   /* factor, then the weights of red, green and blue in grey, out of 65536 */
+    OP_CONTRAST,     /* the same */
+    OP_SHARPNESS,    /* factor */
+    OP_HUE,          /* steps of an 8-bit hue */
+    OP_SOLARIZE,     /* the least level to invert */
+    OP_POSTERIZE,    /* the mask of the bits to keep */
+    OP_AUTOCONTRAST, /* none */
+    OP_EQUALIZE,     /* none */
+    OP_BLUR,         /* radius, whether it is a Gaussian's and not a box's */
+    OP_WARP,         /* the six numbers of Pillow's AFFINE, width, height, Filter, 0xBBGGRR */
     OP_COUNT,
 } Opcode;
 
 typedef enum { BORDER_CONSTANT, BORDER_EDGE, BORDER_REFLECT, BORDER_SYMMETRIC } Border;
-typedef enum { FILTER_NEAREST, FILTER_NEAREST_FLOOR, FILTER_BILINEAR, FILTER_BICUBIC } Filter;
+
+/* Pillow's numbers, and then torch's nearest. */
+typedef enum {
+    FILTER_NEAREST,
+    FILTER_LANCZOS,
+    FILTER_BILINEAR,
+    FILTER_BICUBIC,
+    FILTER_BOX,
+    FILTER_HAMMING,
+    FILTER_MKS2013,
+    FILTER_MKS2021,
+    FILTER_NEAREST_FLOOR,
+} Filter;
+
+static inline bool is_nearest(Filter filter)
+{
+    return filter == FILTER_NEAREST || filter == FILTER_NEAREST_FLOOR;
+}
 
 /* Each pass of a resize rounds and clips, so their order shows in the pixels. Pillow changed it. */
 typedef enum { ORDER_WIDTH_FIRST, ORDER_UNLESS_VERY_TALL, ORDER_BY_REDUCTION } PassOrder;
 
-#define MAX_OPS 32
-#define OP_ARGUMENTS 8
+#define MAX_OPS 64
+#define OP_ARGUMENTS 11
+#define TABLE_BYTES (3 * 256)
+#define MAX_BLUR_RADIUS 1024
 
 typedef struct {
     double code, argument[OP_ARGUMENTS];
 } Op;
+
+typedef struct {
+    const Op *ops, *end;
+} Program;
 
 typedef enum {
     STEP_CROP,
@@ -39,12 +74,8 @@ typedef enum {
     STEP_FLIP_X,
     STEP_FLIP_Y,
     STEP_TRANSPOSE,
+    STEP_EFFECT, /* any operation from OP_TABLE on */
 } StepKind;
-
-/* The fractions of a pixel at either end of an axis that lie outside the picture. */
-typedef struct {
-    double before, after;
-} Overhang;
 
 typedef struct {
     StepKind kind;
@@ -52,7 +83,8 @@ typedef struct {
     int x, y;      /* a crop's corner in its input, or the input's corner in a padded image */
     int mode;      /* a Border or a Filter */
     uint32_t fill; /* 0xBBGGRR */
-    Overhang overhang; /* of a resize's input; only a reduced decode has any */
+    double offset, extent; /* the span of its input, in pixels, that a resize maps to its output */
+    const Op *op;          /* of an effect */
 } Step;
 
 typedef struct {
@@ -62,10 +94,10 @@ typedef struct {
 } Steps;
 
 /* Whether every argument is in range. Nothing else here checks. */
-bool program_is_valid(const Op *ops, size_t count);
+bool program_is_valid(Program program);
 
 /* The draws depend on `key` and `position` alone. */
-Status resolve_steps(Steps *steps, const Op *ops, int count, int width, int height, uint64_t key,
+Status resolve_steps(Steps *steps, Program program, int width, int height, uint64_t key,
                      uint64_t position);
 
 /* Rewrites the steps for a source decoded at 1/2, 1/4 or 1/8 of its size, where the first resize

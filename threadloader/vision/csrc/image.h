@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* Pixels are R, G, B and a spare byte, so that one pixel is one 32-bit lane. */
 #define PIXEL_BYTES 4
@@ -41,6 +42,40 @@ static inline int clamp_int(int value, int low, int high)
 }
 
 static inline uint8_t *row_of(const Image *image, int y) { return image->pixels + y * image->stride; }
+
+/* A pixel as one word, in which a vector unit finds each channel with a shift. */
+typedef uint32_t Pixel;
+
+#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#define SHIFT_OF(channel) (8 * (channel))
+#else
+#define SHIFT_OF(channel) (24 - 8 * (channel))
+#endif
+
+INLINE Pixel pixel_at(const uint8_t *row, int x)
+{
+    Pixel pixel;
+    memcpy(&pixel, row + (ptrdiff_t)x * PIXEL_BYTES, sizeof pixel);
+    return pixel;
+}
+
+INLINE void put_pixel(uint8_t *row, int x, Pixel pixel)
+{
+    memcpy(row + (ptrdiff_t)x * PIXEL_BYTES, &pixel, sizeof pixel);
+}
+
+INLINE int level_of(Pixel pixel, int channel) { return pixel >> SHIFT_OF(channel) & 255; }
+
+INLINE Pixel pixel_of(int red, int green, int blue)
+{
+    return (Pixel)red << SHIFT_OF(0) | (Pixel)green << SHIFT_OF(1) | (Pixel)blue << SHIFT_OF(2);
+}
+
+/* From 0xBBGGRR. */
+INLINE Pixel pixel_of_fill(uint32_t fill)
+{
+    return pixel_of(fill & 255, fill >> 8 & 255, fill >> 16 & 255);
+}
 
 static inline Image part_of(const Image *image, Rect part)
 {

@@ -143,6 +143,24 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
     return DECLINED;
 }
 
+bool jpeg_is_predictable(Jpeg *jpeg)
+{
+    struct jpeg_decompress_struct *info = &jpeg->info;
+    if (setjmp(jpeg->escape))
+        return false;
+    /* A later scan may be faulty or missing, and Pillow fails on large arithmetic-coded files. */
+    if (info->progressive_mode || info->arith_code || jpeg_has_multiple_scans(info))
+        return false;
+    /* Releases agree on the upsampling of 4:4:4, 4:2:2 and 4:2:0. */
+    for (int i = 0; i < info->num_components; i++) {
+        int across = info->comp_info[i].h_samp_factor, down = info->comp_info[i].v_samp_factor;
+        if (across > (i ? 1 : 2) || down > across)
+            return false;
+    }
+    info->out_color_space = JCS_EXT_RGBX;
+    return jpeg_start_decompress(info); /* which checks the tables */
+}
+
 static Status decode_part(struct jpeg_decompress_struct *info, Rect part, int divisor,
                           bool is_damaged, Scratch *scratch, Image *image)
 {

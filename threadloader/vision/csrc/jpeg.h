@@ -23,6 +23,10 @@ Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, 
 /* Checks that the file is whole and reads its header. After DONE, call jpeg_close. */
 Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels);
 
+/* Whether decoding cannot fail from here on, and gives the same pixels under every release of
+   libjpeg-turbo. Nothing but jpeg_close may follow. */
+bool jpeg_is_predictable(Jpeg *jpeg);
+
 /* Decodes `part` of the image at 1/divisor of its size, into SLOT_IMAGE_A. */
 Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, Image *image);
 

@@ -42,16 +42,18 @@ static const Simd *find_simd(const char *name)
     return NULL;
 }
 
-static bool parse_program(Recipe *recipe, Op *ops, const Py_buffer *program)
+/* Bytes cannot change, so they may be read without the GIL after this check. */
+static bool parse_program(Program *program, PyObject *bytes)
 {
-    size_t size = (size_t)program->len, count = size / sizeof(Op);
-    if (!require(size % sizeof(Op) == 0 && count <= MAX_OPS, "program has the wrong length"))
+    if (!require(PyBytes_Check(bytes), "a program must be bytes"))
         return false;
-    if (size)
-        memcpy(ops, program->buf, size);
-    recipe->ops = ops;
-    recipe->op_count = (int)count;
-    return require(program_is_valid(ops, count), "program has an argument out of range");
+    size_t size = (size_t)PyBytes_GET_SIZE(bytes);
+    const void *start = PyBytes_AS_STRING(bytes);
+    if (!require(size % sizeof(Op) == 0 && (uintptr_t)start % _Alignof(Op) == 0,
+                 "a program has the wrong length"))
+        return false;
+    *program = (Program){start, (const Op *)start + size / sizeof(Op)};
+    return require(program_is_valid(*program), "a program has an argument out of range");
 }
 
 static bool parse_path(Item *item, PyObject *path)
@@ -83,13 +85,20 @@ static bool parse_source(Item *item, PyObject *object)
         item->source = (Source){.kind = SOURCE_ENCODED, .data = view->buf, .size = view->len};
         return true;
     }
-    if (!require(view->ndim == 3 && view->strides && view->shape[2] == 3 &&
+    Py_ssize_t channels = view->ndim == 3 ? view->shape[2] : view->ndim == 2;
+    if (!require((channels == 1 || channels == 3 || channels == 4) && view->strides &&
                      view->shape[0] <= MAX_SIDE && view->shape[1] <= MAX_SIDE,
-                 "a source must be a path, bytes, or pixels of shape (height, width, 3)"))
+                 "a source must be a path, bytes, or pixels of 1, 3 or 4 channels"))
         return false;
-    item->source = (Source){SOURCE_PIXELS,       view->buf,           0,
-                            (int)view->shape[1], (int)view->shape[0],
-                            {view->strides[0], view->strides[1], view->strides[2]}};
+    const Py_ssize_t *strides = view->strides, channel = channels > 1 ? strides[2] : 0;
+    item->source = (Source){
+        .kind = SOURCE_PIXELS,
+        .data = view->buf,
+        .width = (int)view->shape[1],
+        .height = (int)view->shape[0],
+        .strides = {strides[0], strides[1], channel},
+        .is_padded = channels == PIXEL_BYTES && strides[1] == PIXEL_BYTES && channel == 1,
+    };
     return true;
 }
 
@@ -104,12 +113,17 @@ static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *
     output->values = out->buf;
     output->table = table->buf;
     output->value_bytes = (int)bytes;
-    output->is_identity = bytes == 1;
-    for (int i = 0; output->is_identity && i < 3 * 256; i++)
-        output->is_identity = ((const uint8_t *)table->buf)[i] == i % 256;
+    uint8_t changes = bytes != 1;
+    for (int i = 0; i < 3 * 256; i++)
+        changes |= ((const uint8_t *)table->buf)[i] ^ (uint8_t)i;
+    output->is_identity = !changes;
+    int channels = output->channels;
     return require(is_aligned(out, bytes) && is_aligned(table, bytes), "out or table is unaligned") &&
+           require(channels == 1 || channels == 3 || (channels == 4 && output->is_identity),
+                   "channels must be 1 or 3, or 4 with the identity table") &&
            require(recipe->width > 0 && recipe->height > 0 &&
-                       3.0 * bytes * recipe->width * recipe->height * count == (double)out->len,
+                       (double)channels * bytes * recipe->width * recipe->height * count ==
+                           (double)out->len,
                    "out does not have the size of the samples");
 }
 
@@ -127,15 +141,24 @@ static PyObject *list_failures(const Item *items, Py_ssize_t count)
     return failures;
 }
 
-static PyObject *run_sources(PyObject *sources, Output output, Py_ssize_t out_bytes,
-                             const Recipe *recipe, uint64_t position, Progress *progress)
+static PyObject *run_sources(PyObject *sources, PyObject *programs, Output output,
+                             Py_ssize_t out_bytes, const Recipe *recipe, uint64_t position,
+                             Progress *progress)
 {
     Py_ssize_t count = PyTuple_GET_SIZE(sources), parsed = 0;
     Item *items = PyMem_Calloc((size_t)count + 1, sizeof *items);
     if (!items)
         return PyErr_NoMemory();
-    while (parsed < count && parse_source(&items[parsed], PyTuple_GET_ITEM(sources, parsed)))
-        parsed++;
+    for (; parsed < count; parsed++) {
+        Item *item = &items[parsed];
+        PyObject *program = PyTuple_GET_ITEM(programs, parsed);
+        if (!parse_source(item, PyTuple_GET_ITEM(sources, parsed)))
+            break;
+        if (parsed && program == PyTuple_GET_ITEM(programs, parsed - 1))
+            item->source.program = item[-1].source.program;
+        else if (!parse_program(&item->source.program, program))
+            break;
+    }
     PyObject *failures = NULL;
     if (parsed == count) {
         Py_BEGIN_ALLOW_THREADS
@@ -157,29 +180,29 @@ static PyObject *run_sources(PyObject *sources, Output output, Py_ssize_t out_by
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *sources, *failures = NULL;
-    Py_buffer out, program, table, progress;
-    Op ops[MAX_OPS];
+    PyObject *sources, *programs, *failures = NULL;
+    Py_buffer out, table, progress;
     Recipe recipe;
     unsigned long long key, position;
-    int channels_last, reduced_decode;
+    int channels, channels_last, reduced_decode;
     const char *simd;
-    if (!PyArg_ParseTuple(arguments, "O!w*iipy*y*KKdpsw*", &PyTuple_Type, &sources, &out,
-                          &recipe.width, &recipe.height, &channels_last, &program, &table, &key,
-                          &position, &recipe.max_pixels, &reduced_decode, &simd, &progress))
+    if (!PyArg_ParseTuple(arguments, "O!O!w*iiipy*KKdpsw*", &PyTuple_Type, &sources, &PyTuple_Type,
+                          &programs, &out, &recipe.width, &recipe.height, &channels, &channels_last,
+                          &table, &key, &position, &recipe.max_pixels, &reduced_decode, &simd,
+                          &progress))
         return NULL;
-    Output output = {.channels_last = channels_last};
+    Output output = {.channels = channels, .channels_last = channels_last};
     recipe.key = key;
     recipe.reduced_decode = reduced_decode;
     recipe.simd = find_simd(simd);
+    Py_ssize_t count = PyTuple_GET_SIZE(sources);
     if (require(recipe.simd, "this processor does not have that instruction set") &&
         require(progress.len == sizeof(Progress) && is_aligned(&progress, sizeof(double)),
                 "progress must hold four doubles") &&
-        parse_program(&recipe, ops, &program) &&
-        parse_output(&output, &recipe, &out, &table, PyTuple_GET_SIZE(sources)))
-        failures = run_sources(sources, output, out.len, &recipe, position, progress.buf);
+        require(PyTuple_GET_SIZE(programs) == count, "each source needs a program") &&
+        parse_output(&output, &recipe, &out, &table, count))
+        failures = run_sources(sources, programs, output, out.len, &recipe, position, progress.buf);
     PyBuffer_Release(&out);
-    PyBuffer_Release(&program);
     PyBuffer_Release(&table);
     PyBuffer_Release(&progress);
     return failures;
@@ -189,46 +212,20 @@ static PyObject *jpeg_size(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     Py_buffer data;
     double max_pixels;
-    if (!PyArg_ParseTuple(arguments, "y*d", &data, &max_pixels))
+    int must_be_predictable;
+    if (!PyArg_ParseTuple(arguments, "y*dp", &data, &max_pixels, &must_be_predictable))
         return NULL;
+    unsigned width = 0, height = 0;
+    Py_BEGIN_ALLOW_THREADS
     Jpeg jpeg;
-    PyObject *size;
-    /* This takes microseconds: letting go of the GIL would cost more. */
     if (jpeg_open(&jpeg, data.buf, (size_t)data.len, max_pixels) == DONE) {
-        size = Py_BuildValue("II", jpeg.info.image_width, jpeg.info.image_height);
+        if (!must_be_predictable || jpeg_is_predictable(&jpeg))
+            width = jpeg.info.image_width, height = jpeg.info.image_height;
         jpeg_close(&jpeg);
-    } else {
-        size = Py_NewRef(Py_None);
     }
+    Py_END_ALLOW_THREADS
     PyBuffer_Release(&data);
-    return size;
-}
-
-static PyObject *recolour(PyObject *Py_UNUSED(module), PyObject *arguments)
-{
-    Py_buffer pixels, out;
-    Recolouring how;
-    int kind, *luma = how.luma;
-    const char *name;
-    if (!PyArg_ParseTuple(arguments, "y*w*if(iii)s", &pixels, &out, &kind, &how.amount, &luma[0],
-                          &luma[1], &luma[2], &name))
-        return NULL;
-    const Simd *simd = find_simd(name);
-    bool valid = require(simd, "this processor does not have that instruction set") &&
-                 require(pixels.len == out.len && out.len % 3 == 0, "out does not suit the pixels") &&
-                 require(kind >= 0 && kind < RECOLOUR_COUNT && how.amount >= 0 && how.amount <= 1e6f &&
-                             luma[0] >= 0 && luma[1] >= 0 && luma[2] >= 0 &&
-                             (int64_t)luma[0] + luma[1] + luma[2] <= 65536,
-                         "an argument is out of range");
-    if (valid) {
-        how.kind = kind;
-        Py_BEGIN_ALLOW_THREADS
-        simd->recolour(out.buf, pixels.buf, (size_t)out.len / 3, how);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
-    PyBuffer_Release(&out);
-    return valid ? Py_NewRef(Py_None) : NULL;
+    return width ? Py_BuildValue("II", width, height) : Py_NewRef(Py_None);
 }
 
 /* numpy's take() widens every index to 64 bits first, which doubles the cost. */
@@ -278,7 +275,6 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
-    {"recolour", recolour, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -13,7 +13,8 @@ typedef struct {
 
 void find_regions(Regions *regions, const Steps *steps);
 
-/* `image` comes in as needed[0] of the source, in SLOT_IMAGE_A, and leaves as the result. */
+/* `image` comes in as needed[0] of the source and leaves as the result. It may lie in SLOT_IMAGE_A;
+   anywhere else it is only read. */
 Status render(Image *image, const Steps *steps, const Regions *regions, Scratch *scratch,
               const Simd *simd);
 

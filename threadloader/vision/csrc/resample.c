@@ -4,6 +4,7 @@
 
 /* Rows that the horizontal pass turns on their side at once: they stay in the first cache. */
 #define STRIP_ROWS 16
+#define PI 3.14159265358979323846
 
 /* A resize along one axis, of which only `count` outputs from `start` on are wanted. */
 typedef struct {
@@ -15,6 +16,13 @@ typedef struct {
     double radius;  /* of the widened filter, in input pixels */
 } Axis;
 
+/* How far each filter reaches. The nearest ones read within the span of the bilinear one. */
+static const double SUPPORT[] = {
+    [FILTER_NEAREST] = 1, [FILTER_LANCZOS] = 3,   [FILTER_BILINEAR] = 1,  [FILTER_BICUBIC] = 2,
+    [FILTER_BOX] = 0.5,   [FILTER_HAMMING] = 1,   [FILTER_MKS2013] = 2.5, [FILTER_MKS2021] = 4.5,
+    [FILTER_NEAREST_FLOOR] = 1,
+};
+
 static Axis axis_of(const Step *step, Rect wanted)
 {
     bool along_x = step->kind == STEP_RESIZE_X;
@@ -25,22 +33,45 @@ static Axis axis_of(const Step *step, Rect wanted)
         .start = along_x ? wanted.x : wanted.y,
         .count = along_x ? wanted.width : wanted.height,
     };
-    axis.offset = step->overhang.before;
-    axis.scale = (axis.in_length - axis.offset - step->overhang.after) / axis.out_length;
+    axis.offset = step->offset;
+    axis.scale = step->extent / axis.out_length;
     axis.stretch = fmax(axis.scale, 1);
-    axis.radius = axis.stretch * (axis.filter == FILTER_BICUBIC ? 2 : 1);
+    axis.radius = axis.stretch * SUPPORT[axis.filter];
     return axis;
 }
 
+static double square(double x) { return x * x; }
+
+static double sinc(double x) { return x == 0 ? 1 : sin(x * PI) / (x * PI); }
+
+/* The order of the operations decides the last bit of a weight, so it is Pillow's. */
 static double response(Filter filter, double distance)
 {
-    const double a = -0.5; /* Keys' cubic */
-    double x = fabs(distance);
-    if (filter == FILTER_BILINEAR)
-        return x < 1 ? 1 - x : 0;
-    if (x < 1)
-        return ((a + 2) * x - (a + 3)) * x * x + 1;
-    return x < 2 ? (((x - 5) * x + 8) * x - 4) * a : 0;
+    const double a = -0.5, x = fabs(distance);
+    if (filter == FILTER_BOX)
+        return distance > -0.5 && distance <= 0.5;
+    if (x >= SUPPORT[filter])
+        return 0;
+    switch (filter) {
+    case FILTER_BILINEAR:
+        return 1 - x;
+    case FILTER_BICUBIC: /* Keys' cubic */
+        return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : (((x - 5) * x + 8) * x - 4) * a;
+    case FILTER_LANCZOS:
+        return sinc(x) * sinc(x / 3);
+    case FILTER_HAMMING:
+        return x == 0 ? 1 : sinc(x) * (0.54f + 0.46f * cos(x * PI));
+    case FILTER_MKS2013: /* Costella's Magic Kernel Sharp */
+        return x < 0.5   ? 17.0 / 16 - 7.0 / 4 * square(x)
+               : x < 1.5 ? (1 - x) * (7.0 / 4 - x)
+                         : -1.0 / 8 * square(x - 2.5);
+    default:
+        return x < 0.5   ? 577.0 / 576 - 239.0 / 144 * square(x)
+               : x < 1.5 ? 35.0 / 36 * (x - 1) * (x - 239.0 / 140)
+               : x < 2.5 ? 1.0 / 6 * (x - 2) * (65.0 / 24 - x)
+               : x < 3.5 ? 1.0 / 36 * (x - 3) * (x - 15.0 / 4)
+                         : -1.0 / 288 * square(x - 4.5);
+    }
 }
 
 static double center_of(const Axis *axis, int output)
@@ -50,15 +81,15 @@ static double center_of(const Axis *axis, int output)
 
 static int first_input(const Axis *axis, int output)
 {
-    return max_int((int)(center_of(axis, output) - axis->radius + 0.5), 0);
+    return clamp_int((int)(center_of(axis, output) - axis->radius + 0.5), 0, axis->in_length - 1);
 }
 
 static int end_input(const Axis *axis, int output)
 {
-    return min_int((int)(center_of(axis, output) + axis->radius + 0.5), axis->in_length);
+    int end = (int)(center_of(axis, output) + axis->radius + 0.5);
+    return clamp_int(end, first_input(axis, output) + 1, axis->in_length);
 }
 
-/* The nearest filters read within the span of the bilinear one. */
 Rect resample_source(const Step *step, Rect wanted)
 {
     Axis axis = axis_of(step, wanted);
@@ -76,7 +107,7 @@ static void fill_nearest_taps(Taps *taps, const Axis *axis)
     int last = end_input(axis, end - 1) - 1;
     float float_scale = (float)axis->in_length / (float)axis->out_length; /* as torch has it */
     /* Pillow adds up the steps, and the rounding of that sum decides the ties. */
-    double position = axis->scale * 0.5;
+    double position = axis->offset + axis->scale * 0.5;
     for (int output = 0; output < end; output++, position += axis->scale) {
         if (output < axis->start)
             continue;
@@ -96,7 +127,7 @@ static void fill_filter_taps(Taps *taps, WeightPair *pairs, double *responses, c
             total += responses[tap] = response(axis->filter, (tap + first - center + 0.5) * shrink);
         pairs[(count - 1) / 2] = (WeightPair){{0, 0}, {0, 0}};
         for (int tap = 0; tap < count; tap++) {
-            double exact = responses[tap] / total * (1 << WEIGHT_BITS);
+            double exact = total ? responses[tap] / total * (1 << WEIGHT_BITS) : 0;
             int32_t weight = (int32_t)(exact + copysign(0.5, exact));
             pairs[tap / 2].high[tap % 2] = (int16_t)(weight >> WEIGHT_LOW_BITS);
             pairs[tap / 2].low[tap % 2] = (int16_t)(weight & ((1 << WEIGHT_LOW_BITS) - 1));
@@ -115,7 +146,7 @@ static const Taps *make_taps(const Axis *axis, Scratch *scratch)
     if (!responses)
         return NULL;
     Taps *taps = (Taps *)(responses + most_taps);
-    if (axis->filter < FILTER_BILINEAR)
+    if (is_nearest(axis->filter))
         fill_nearest_taps(taps, axis);
     else
         fill_filter_taps(taps, (WeightPair *)(taps + axis->count), responses, axis);

@@ -7,6 +7,7 @@
 
 typedef struct {
     const Recipe *recipe;
+    Program program;
     uint64_t position;
     Scratch *scratch;
     Steps steps;
@@ -28,8 +29,7 @@ static Status resolve(Work *work, int width, int height)
 {
     const Recipe *recipe = work->recipe;
     Steps *steps = &work->steps;
-    Status status = resolve_steps(steps, recipe->ops, recipe->op_count, width, height, recipe->key,
-                                  work->position);
+    Status status = resolve_steps(steps, work->program, width, height, recipe->key, work->position);
     if (status == DONE && (steps->width != recipe->width || steps->height != recipe->height))
         return WRONG_OUTPUT_SIZE;
     return status;
@@ -58,6 +58,11 @@ static Status load_pixels(Work *work, const Source *source)
         return status;
     find_regions(&work->regions, &work->steps);
     Rect part = work->regions.needed[0];
+    if (source->is_padded) {
+        Image whole = {(uint8_t *)source->data, source->strides[0], source->width, source->height};
+        work->image = part_of(&whole, part);
+        return DONE;
+    }
     work->image = scratch_image(work->scratch, SLOT_IMAGE_A, part.width, part.height);
     if (!work->image.pixels)
         return NO_MEMORY;
@@ -83,6 +88,7 @@ Status make_sample(const Output *output, const Source *source, const Recipe *rec
 {
     Work work;
     work.recipe = recipe;
+    work.program = source->program;
     work.position = position;
     if (!(work.scratch = scratch_of_thread()))
         return NO_MEMORY;

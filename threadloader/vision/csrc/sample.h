@@ -11,11 +11,11 @@ typedef struct {
     size_t size;         /* of a file's bytes */
     int width, height;   /* of pixels */
     ptrdiff_t strides[3]; /* of pixels, in bytes: row, column, channel */
+    bool is_padded;       /* each pixel has its spare byte, so they can be read where they lie */
+    Program program;
 } Source;
 
 typedef struct {
-    const Op *ops;
-    int op_count;
     uint64_t key;
     int width, height; /* that the program must arrive at */
     double max_pixels;

@@ -2,7 +2,7 @@
 #ifndef THREADLOADER_SIMD_H
 #define THREADLOADER_SIMD_H
 
-#include "image.h"
+#include "geometry.h"
 
 /* Pillow's weights have 22 fractional bits. Keeping all of them keeps its exact pixels. */
 #define WEIGHT_BITS 22
@@ -30,16 +30,16 @@ typedef struct {
     void *values;
     const void *table; /* [3][256] values */
     int value_bytes;   /* 1, 2, 4 or 8 */
+    int channels;      /* 1 or 3; or 4, for pixels as Pillow holds them, without the table */
     bool channels_last;
     bool is_identity; /* the table holds each level as one byte, unchanged */
 } Output;
 
-/* Mirrored by Recolouring in kernel.py. */
+/* One pass of Pillow's box blur, whose window has a fraction of a row at either end. */
 typedef struct {
-    enum { RECOLOUR_CONTRAST, RECOLOUR_SATURATION, RECOLOUR_HUE, RECOLOUR_COUNT } kind;
-    float amount; /* a factor, or steps of an 8-bit hue */
-    int luma[3];  /* the weights of red, green and blue, out of 65536 */
-} Recolouring;
+    int radius;
+    uint32_t weight, end_weight; /* out of 1 << 24 */
+} Box;
 
 typedef struct {
     const char *name;
@@ -50,8 +50,10 @@ typedef struct {
     /* Spreads `count` pixels of three bytes each out to four. */
     void (*widen)(uint8_t *to, const uint8_t *from, int count);
     void (*store)(const Output *to, const Image *from);
-    /* For `count` pixels of three bytes each. */
-    void (*recolour)(uint8_t *to, const uint8_t *from, size_t count, Recolouring how);
+    /* Any effect but a blur. */
+    void (*apply)(const Image *to, const Image *from, const Op *op);
+    /* Down the columns. `sums` has room for one number for each byte of a row. */
+    void (*blur)(const Image *to, const Image *from, Box box, uint32_t *sums);
 } Simd;
 
 void blend_scalar(const Image *to, const Image *from, const Taps *taps);
@@ -59,7 +61,8 @@ void transpose_scalar(const Image *to, const Image *from);
 void mirror_scalar(const Image *to, const Image *from);
 void widen_scalar(uint8_t *to, const uint8_t *from, int count);
 void store_scalar(const Output *to, const Image *from);
-void recolour_scalar(uint8_t *to, const uint8_t *from, size_t count, Recolouring how);
+void apply_scalar(const Image *to, const Image *from, const Op *op);
+void blur_scalar(const Image *to, const Image *from, Box box, uint32_t *sums);
 
 /* Each is NULL where this processor cannot run it. */
 const Simd *simd_scalar(void);

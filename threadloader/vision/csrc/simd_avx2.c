@@ -5,7 +5,7 @@
 #include <immintrin.h>
 #include <string.h>
 
-#include "colour.h"
+#include "effects.h"
 
 /* Only these functions use AVX2, so the module still loads on a processor without it. */
 #define AVX2 __attribute__((target("avx2")))
@@ -157,20 +157,25 @@ AVX2 static void store_levels(uint8_t *to, const Image in)
 /* Looking values up with gathers was measured to be no faster than the scalar loop. */
 AVX2 static void store(const Output *to, const Image *from)
 {
-    if (to->is_identity && to->channels_last && from->width >= LANES)
+    if (to->is_identity && to->channels == 3 && to->channels_last && from->width >= LANES)
         store_levels(to->values, *from);
     else
         store_scalar(to, from);
 }
 
-AVX2 static void recolour(uint8_t *to, const uint8_t *from, size_t count, Recolouring how)
+AVX2 static void apply(const Image *to, const Image *from, const Op *op)
 {
-    recolour_pixels(to, from, count, how);
+    apply_effect(*to, *from, op);
+}
+
+AVX2 static void blur(const Image *to, const Image *from, Box box, uint32_t *sums)
+{
+    blur_columns(*to, *from, box, sums);
 }
 
 const Simd *simd_avx2(void)
 {
-    static const Simd simd = {"avx2", blend, transpose, mirror, widen, store, recolour};
+    static const Simd simd = {"avx2", blend, transpose, mirror, widen, store, apply, blur};
     return __builtin_cpu_supports("avx2") ? &simd : NULL;
 }
 

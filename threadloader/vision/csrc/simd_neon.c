@@ -92,9 +92,9 @@ static void mirror(const Image *to, const Image *from)
 
 const Simd *simd_neon(void)
 {
-    /* NEON has no gather, so the store stays scalar. The compiler vectorises the other two. */
+    /* NEON has no gather, so the store stays scalar. The compiler vectorises the others. */
     static const Simd simd = {
-        "neon", blend, transpose, mirror, widen_scalar, store_scalar, recolour_scalar,
+        "neon", blend, transpose, mirror, widen_scalar, store_scalar, apply_scalar, blur_scalar,
     };
     return &simd;
 }

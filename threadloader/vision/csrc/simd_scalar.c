@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "colour.h"
+#include "effects.h"
 
 #define BLOCK_BYTES 64
 
@@ -49,49 +49,60 @@ void widen_scalar(uint8_t *restrict to, const uint8_t *restrict from, int count)
         to[0] = from[0], to[1] = from[1], to[2] = from[2], to[3] = 0;
 }
 
-#define STORE(Value, pixel_step, channel_step)                                                     \
+#define STORE(Value, channels, pixel_step, channel_step)                                           \
     for (int y = 0; y < height; y++) {                                                             \
         const Value *restrict table = to->table;                                                   \
         const uint8_t *restrict pixel = row_of(from, y);                                           \
         Value *restrict out = (Value *)to->values + (size_t)y * width * (pixel_step);              \
-        for (int x = 0; x < width; x++, pixel += PIXEL_BYTES, out += (pixel_step)) {               \
-            out[0] = table[pixel[0]];                                                              \
-            out[channel_step] = table[256 + pixel[1]];                                             \
-            out[2 * (channel_step)] = table[512 + pixel[2]];                                       \
-        }                                                                                          \
+        for (int x = 0; x < width; x++, pixel += PIXEL_BYTES, out += (pixel_step))                 \
+            for (int channel = 0; channel < (channels); channel++)                                 \
+                out[channel * (channel_step)] = table[256 * channel + pixel[channel]];             \
     }
 
-#define STORE_IN_EITHER_LAYOUT(Value)                                                              \
-    if (to->channels_last)                                                                         \
-        STORE(Value, 3, 1)                                                                         \
+#define STORE_IN_ANY_LAYOUT(Value)                                                                 \
+    if (to->channels == 1)                                                                         \
+        STORE(Value, 1, 1, 0)                                                                      \
+    else if (to->channels_last)                                                                    \
+        STORE(Value, 3, 3, 1)                                                                      \
     else                                                                                           \
-        STORE(Value, 1, plane)
+        STORE(Value, 3, 1, plane)
+
+static void store_pixels(uint8_t *to, const Image from)
+{
+    for (int y = 0; y < from.height; y++, to += (ptrdiff_t)from.width * PIXEL_BYTES)
+        for (int x = 0; x < from.width; x++)
+            put_pixel(to, x, pixel_at(row_of(&from, y), x) | 255u << SHIFT_OF(3));
+}
 
 void store_scalar(const Output *to, const Image *from)
 {
     int width = from->width, height = from->height;
     size_t plane = (size_t)width * height;
-    if (to->value_bytes == 1) {
-        STORE_IN_EITHER_LAYOUT(uint8_t)
+    if (to->channels == PIXEL_BYTES) {
+        store_pixels(to->values, *from);
+    } else if (to->value_bytes == 1) {
+        STORE_IN_ANY_LAYOUT(uint8_t)
     } else if (to->value_bytes == 2) {
-        STORE_IN_EITHER_LAYOUT(uint16_t)
+        STORE_IN_ANY_LAYOUT(uint16_t)
     } else if (to->value_bytes == 4) {
-        STORE_IN_EITHER_LAYOUT(uint32_t)
+        STORE_IN_ANY_LAYOUT(uint32_t)
     } else {
-        STORE_IN_EITHER_LAYOUT(uint64_t)
+        STORE_IN_ANY_LAYOUT(uint64_t)
     }
 }
 
-void recolour_scalar(uint8_t *to, const uint8_t *from, size_t count, Recolouring how)
+void apply_scalar(const Image *to, const Image *from, const Op *op) { apply_effect(*to, *from, op); }
+
+void blur_scalar(const Image *to, const Image *from, Box box, uint32_t *sums)
 {
-    recolour_pixels(to, from, count, how);
+    blur_columns(*to, *from, box, sums);
 }
 
 const Simd *simd_scalar(void)
 {
     static const Simd simd = {
         "scalar",     blend_scalar, transpose_scalar, mirror_scalar,
-        widen_scalar, store_scalar, recolour_scalar,
+        widen_scalar, store_scalar, apply_scalar,     blur_scalar,
     };
     return &simd;
 }

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ..operations import InterpolationMode, Size
+from ..operations import InterpolationMode
+from ..program import Size
 
 Matrix = tuple[float, float, float, float, float, float]
 
@@ -103,6 +104,9 @@ class Warp(Effect):
     shear: tuple[float, float] = (0.0, 0.0)
     center: Sequence[float] | None = None
     sums_as_v2: bool = False  # the last bit decides for a point on the line between two pixels
+
+    def is_shift(self) -> bool:
+        return not self.angle and self.scale == 1 and not any(self.shear)
 
     def matrix(self, size: Size) -> Matrix:
         """Takes a point of the result to its source. Pixel centres lie at halves."""

@@ -1,10 +1,12 @@
 """Carries out an effect on a PIL image of any mode that torchvision takes."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageOps
 
-from ..operations import levels_of
+from ..operations import levels_of, pillow_filter
 from . import kinds, tensors
 
 
@@ -34,7 +36,7 @@ def apply(effect: kinds.Effect, image: Image.Image) -> Image.Image:
         case kinds.Equalize():
             return ImageOps.equalize(image)
         case kinds.Warp():
-            return _warp(image, effect)
+            return warp(image, effect)
     return _by_way_of_a_tensor(effect, image)
 
 
@@ -46,15 +48,16 @@ def _turn_hue(image: Image.Image, steps: int) -> Image.Image:
     return Image.merge("HSV", [turned, *others]).convert(image.mode)
 
 
-def _warp(image: Image.Image, warp: kinds.Warp) -> Image.Image:
-    levels = levels_of(warp.fill, len(image.getbands()), float if image.mode == "F" else int)
-    fill = levels if len(levels) > 1 else levels[0]
-    resampling = Image.Resampling[warp.interpolation.name.removesuffix("_EXACT")]
-    if isinstance(warp, kinds.Rotate):
-        center = (warp.center[0], warp.center[1]) if warp.center else None
-        return image.rotate(-warp.angle, resampling, warp.expand, center, fillcolor=fill)
-    matrix = warp.matrix(image.size)
-    return image.transform(image.size, Image.Transform.AFFINE, matrix, resampling, fillcolor=fill)
+def warp(image: Any, effect: kinds.Warp) -> Any:
+    """Also takes a DeferredImage, which has the methods that Pillow's `rotate` calls."""
+    kind = float if image.mode == "F" else int
+    levels = levels_of(effect.fill, Image.getmodebands(image.mode), kind)
+    fill, how = levels if len(levels) > 1 else levels[0], pillow_filter(effect.interpolation)
+    if isinstance(effect, kinds.Rotate):
+        center = (effect.center[0], effect.center[1]) if effect.center else None
+        return Image.Image.rotate(image, -effect.angle, how, effect.expand, center, fillcolor=fill)
+    matrix = effect.matrix(image.size)
+    return image.transform(image.size, Image.Transform.AFFINE, matrix, how, fillcolor=fill)
 
 
 def _by_way_of_a_tensor(effect: kinds.Effect, image: Image.Image) -> Image.Image:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..operations import InterpolationMode, Size, levels_of, size_of
-from ..transforms.conversion import rescale, white_of
+from ..operations import InterpolationMode, levels_of, size_of
+from ..program import Size
 from . import kinds
 
 LUMA_WEIGHTS = (0.2989, 0.587, 0.114)
@@ -60,6 +60,24 @@ def _recolour(effect: kinds.Effect, image: Tensor) -> Tensor:
             planes = rescale(image, torch.uint8).flatten(0, -3)
             return rescale(torch.stack([*map(_equalize, planes)]).view(image.shape), image.dtype)
     raise TypeError(f"unknown effect {effect!r}")
+
+
+def white_of(dtype: torch.dtype) -> int:
+    return 1 if dtype == torch.bool or dtype.is_floating_point else torch.iinfo(dtype).max
+
+
+def rescale(image: Tensor, dtype: torch.dtype) -> Tensor:
+    if image.dtype == dtype or (image.is_floating_point() and dtype.is_floating_point):
+        return image.to(dtype)
+    if dtype.is_floating_point:
+        return image.to(dtype) / white_of(image.dtype)
+    if image.is_floating_point():
+        if dtype.itemsize >= max(image.dtype.itemsize, 4):
+            raise RuntimeError(f"{image.dtype} is too coarse to be scaled to {dtype}")
+        return (image * (white_of(dtype) + 1 - 1e-3)).to(dtype)  # 1.0 must stay below the overflow
+    shift = white_of(dtype).bit_length() - white_of(image.dtype).bit_length()
+    wide = image.to(torch.int64)
+    return (wide << shift if shift > 0 else wide >> -shift).to(dtype)
 
 
 def _as_float(image: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from ..effects import kinds, pillow, tensors
-from ..operations import InterpolationMode, Size, size_of
+from ..operations import InterpolationMode, size_of
+from ..program import Size
 from . import checks, draws
 from .base import Transform
 
@@ -110,7 +111,9 @@ class RandomSolarize(Augmentation):
         self.p = checks.probability(p)
 
     def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
-        return [kinds.Solarize(self.threshold)] if draws.chance(self.p) else []
+        # v1 compares these two as doubles.
+        applies = draws.chance(self.p) if self._draws_as_v2 else draws.uniform(0, 1) < self.p
+        return [kinds.Solarize(self.threshold)] if applies else []
 
 
 class GaussianBlur(Augmentation):

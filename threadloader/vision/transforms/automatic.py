@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..effects import kinds
-from ..operations import InterpolationMode, Size
+from ..operations import InterpolationMode
+from ..program import Size
 from . import checks, draws
 from .augmentation import Augmentation
 from .policies import AutoAugmentPolicy, sub_policies
@@ -59,7 +60,7 @@ class FromMenu(Augmentation):
     def _draw_sign(self, name: str) -> int:
         if name not in SIGNED:
             return 1
-        return -1 if (draws.chance(0.5) if self._draws_as_v2 else draws.up_to(1)) else 1
+        return -1 if (draws.chance(0.5, True) if self._draws_as_v2 else draws.up_to(1)) else 1
 
     def _draw_name(self) -> str:
         return self._menu[draws.up_to(len(self._menu) - 1)]
@@ -158,7 +159,8 @@ class AutoAugment(FromMenu):
             signs = [draws.up_to(1) for _ in pair]
         effects = []
         for place, (name, p, strength) in enumerate(pair):
-            if not (draws.chance(p) if self._draws_as_v2 else rolls[place] < p):
+            roll = draws.uniform(0, 1) if self._draws_as_v2 else rolls[place]
+            if not draws.is_below(roll, p, or_equal=True):
                 continue
             magnitudes = self._magnitudes(name, _POLICY_BINS, size)
             magnitude = magnitudes[strength] if magnitudes and strength is not None else 0

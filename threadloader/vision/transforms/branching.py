@@ -43,7 +43,7 @@ class RandomApply(Branching):
         return [[], self.transforms]
 
     def _draw(self) -> int:
-        return draws.chance(self.p)
+        return draws.chance(self.p, or_equal=not self._draws_as_v2)
 
 
 class RandomChoice(Branching):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..effects.tensors import rescale, white_of
 from .base import Transform
 
 
@@ -17,24 +18,6 @@ def _channels_first(image: Any) -> torch.Tensor:
     if values.ndim != 3:
         raise ValueError(f"expected an image of 2 or 3 dimensions, got shape {values.shape}")
     return torch.from_numpy(values.transpose(2, 0, 1).copy())
-
-
-def white_of(dtype: torch.dtype) -> int:
-    return 1 if dtype == torch.bool or dtype.is_floating_point else torch.iinfo(dtype).max
-
-
-def rescale(image: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if image.dtype == dtype or (image.is_floating_point() and dtype.is_floating_point):
-        return image.to(dtype)
-    if dtype.is_floating_point:
-        return image.to(dtype) / white_of(image.dtype)
-    if image.is_floating_point():
-        if dtype.itemsize >= max(image.dtype.itemsize, 4):
-            raise RuntimeError(f"{image.dtype} is too coarse to be scaled to {dtype}")
-        return (image * (white_of(dtype) + 1 - 1e-3)).to(dtype)  # 1.0 must stay below the overflow
-    shift = white_of(dtype).bit_length() - white_of(image.dtype).bit_length()
-    wide = image.to(torch.int64)
-    return (wide << shift if shift > 0 else wide >> -shift).to(dtype)
 
 
 class PILToTensor(Transform):

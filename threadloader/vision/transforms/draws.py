@@ -10,9 +10,15 @@ import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
+import numpy as np
 import torch
+
+from ...isolation.torch_random import draw
+
+_CPU = torch.device("cpu")
+_UNIFORM, _RANDOM = torch.Tensor.uniform_, torch.Tensor.random_
 
 
 class _Source(threading.local):
@@ -34,14 +40,14 @@ def keyed(seed: int) -> Iterator[None]:
 def uniform(low: float, high: float) -> float:
     if _source.keyed:
         return _source.keyed.uniform(low, high)
-    return torch.empty(1, device="cpu").uniform_(low, high).item()
+    return draw(_UNIFORM, torch.empty(1, device=_CPU), low, high).item()
 
 
 def log_uniform(low: float, high: float) -> float:
     if _source.keyed:
         return math.exp(uniform(math.log(low), math.log(high)))
     # With the logarithms and the exponential in float32, as the result decides roundings.
-    return torch.empty(1, device="cpu").uniform_(*_logarithms(low, high)).exp().item()
+    return draw(_UNIFORM, torch.empty(1, device=_CPU), *_logarithms(low, high)).exp_().item()
 
 
 @lru_cache(maxsize=64)
@@ -52,17 +58,24 @@ def _logarithms(low: float, high: float) -> list[float]:
 def up_to(most: int) -> int:
     if _source.keyed:
         return _source.keyed.randint(0, most)
-    return int(torch.randint(0, most + 1, (), device="cpu"))
+    return int(draw(_RANDOM, torch.empty(1, device=_CPU, dtype=torch.int64), 0, most + 1).item())
 
 
-def chance(p: float) -> bool:
-    return uniform(0, 1) < p
+def chance(p: float, or_equal: bool = False) -> bool:
+    return is_below(uniform(0, 1), p, or_equal)
+
+
+def is_below(roll: float, p: float, or_equal: bool) -> bool:
+    """Compares as torchvision does, in float32, which decides one roll in 16 million."""
+    if abs(roll - p) > 1e-6 or _source.keyed:
+        return roll < p
+    return bool(roll <= np.float32(p) if or_equal else roll < np.float32(p))
 
 
 def permutation(count: int) -> list[int]:
     if _source.keyed:
         return _source.keyed.sample(range(count), count)
-    return torch.randperm(count, device="cpu").tolist()
+    return draw(partial(torch.randperm, device=_CPU), count).tolist()
 
 
 def pick(count: int, weights: Sequence[float] | None, as_v2: bool) -> int:

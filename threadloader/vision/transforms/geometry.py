@@ -14,16 +14,14 @@ from ..operations import (
     BORDERS,
     Crop,
     Flip,
-    Instruction,
     InterpolationMode,
-    Opcode,
     Operation,
     Padding,
     Resample,
-    Size,
     encode_filter,
     size_of,
 )
+from ..program import Opcode, Size, encode
 from . import checks, draws
 from .base import Transform
 
@@ -39,7 +37,7 @@ class Geometry(Transform):
     def _draw(self, width: int, height: int) -> list[Operation]:
         raise NotImplementedError
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
+    def _program(self, on_tensor: bool) -> list[bytes]:
         raise NotImplementedError
 
     def _size_after(self, size: Size | None) -> Size | None:
@@ -112,11 +110,11 @@ class Resize(Geometry):
         assert size is not None
         return [Resample(*size, self.interpolation, self.antialias)]
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
+    def _program(self, on_tensor: bool) -> list[bytes]:
         how = encode_filter(self.interpolation, on_tensor)
         if size := self._size_after(None):
-            return [(Opcode.RESIZE, *size, *how)]
-        return [(Opcode.RESIZE_SHORT, self._wanted()[0], self.max_size or 0, *how)]
+            return [encode(Opcode.RESIZE, *size, *how)]
+        return [encode(Opcode.RESIZE_SHORT, self._wanted()[0], self.max_size or 0, *how)]
 
 
 class CenterCrop(_Sized):
@@ -134,8 +132,8 @@ class CenterCrop(_Sized):
             return [crop]
         return [Padding(more_x // 2, more_y // 2, (more_x + 1) // 2, (more_y + 1) // 2), crop]
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
-        return [(Opcode.CENTER_CROP, *self._size_after(None))]
+    def _program(self, on_tensor: bool) -> list[bytes]:
+        return [encode(Opcode.CENTER_CROP, *self._size_after(None))]
 
     def _fill(self) -> Any:
         return 0
@@ -172,7 +170,7 @@ class Pad(Geometry):
     def _draw(self, width: int, height: int) -> list[Operation]:
         return [self._padding()]
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
+    def _program(self, on_tensor: bool) -> list[bytes]:
         return [self._padding().encode(on_tensor)]
 
     def _fill(self) -> Any:
@@ -226,9 +224,9 @@ class RandomCrop(_Sized):
         corner = self._corner(width - crop_width, height - crop_height)
         return [*operations, Crop(*corner, crop_width, crop_height)]
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
+    def _program(self, on_tensor: bool) -> list[bytes]:
         paddings = [padding.encode(on_tensor, least) for padding, least in self._paddings()]
-        return [*paddings, (Opcode.RANDOM_CROP, *self._size_after(None))]
+        return [*paddings, encode(Opcode.RANDOM_CROP, *self._size_after(None))]
 
     def _fill(self) -> Any:
         pads = self.padding or self.pad_if_needed
@@ -284,13 +282,14 @@ class RandomResizedCrop(_Sized):
         return Crop((width - part_x) // 2, (height - part_y) // 2, part_x, part_y)
 
     def _resample(self) -> Resample:
-        return Resample(*self._size_after(None), self.interpolation, self.antialias)
+        return Resample(self.size[1], self.size[0], self.interpolation, self.antialias)
 
     def _draw(self, width: int, height: int) -> list[Operation]:
         return [self._draw_crop(width, height), self._resample()]
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
-        return [(Opcode.RANDOM_AREA, *self.scale, *self.ratio), self._resample().encode(on_tensor)]
+    def _program(self, on_tensor: bool) -> list[bytes]:
+        area = encode(Opcode.RANDOM_AREA, *self.scale, *self.ratio)
+        return [area, self._resample().encode(on_tensor)]
 
 
 class _RandomFlip(Geometry):
@@ -302,8 +301,8 @@ class _RandomFlip(Geometry):
     def _draw(self, width: int, height: int) -> list[Operation]:
         return [Flip(self._vertical)] if draws.chance(self.p) else []
 
-    def _program(self, on_tensor: bool) -> list[Instruction]:
-        return [(Opcode.FLIP, self._vertical, self.p)]
+    def _program(self, on_tensor: bool) -> list[bytes]:
+        return [encode(Opcode.FLIP, self._vertical, self.p)]
 
 
 class RandomHorizontalFlip(_RandomFlip):

@@ -7,7 +7,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from threadloader import transforms
-from threadloader.vision.translation import NotNative, as_drawer, as_geometry, flatten, known_name
+from threadloader.vision.recognise import NotNative, as_drawer, as_geometry, flatten, known_name
 
 libraries = pytest.mark.parametrize("T", [v1, v2, transforms])
 

@@ -5,6 +5,7 @@ Only an exact, unmodified type counts. Anything else might do anything, and runs
 
 import inspect
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ Ours = TypeVar("Ours", bound=Transform)
 Drawer = augmentation.Augmentation | branching.Branching
 
 # Steps whose result for a pixel's channel depends on nothing but its level there.
-_TONE_STEPS = {
+_CONVERSIONS = {
     "ConvertImageDtype",
     "Identity",
     "Normalize",
@@ -57,12 +58,13 @@ _DRAWING_STEPS: dict[str, type[Drawer]] = {
         branching.RandomChoice,
     )
 }
-_BEHAVIOUR = (
+BEHAVIOUR = (
     *("__call__", "forward", "transform", "get_params", "make_params"),
     *("_apply_image_or_video_transform", "_augmentation_space", "_get_random_item"),
     *("_call_kernel", "_draw", "_generate_value", "_get_params", "_transform"),
 )
 _LIBRARIES = ("threadloader.vision.", "torchvision.transforms.", "torch.nn.modules.")
+_TIMM = "timm.data.transforms"
 
 
 class NotNative(Exception):
@@ -80,7 +82,7 @@ def known_name(step: Step) -> str | None:
         return None
     if getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None):
         return None
-    for method in filter(None, (getattr(step, name, None) for name in _BEHAVIOUR)):
+    for method in filter(None, (getattr(step, name, None) for name in BEHAVIOUR)):
         home = getattr(method, "__globals__", {}).get("__name__", "")
         if not home.startswith(_LIBRARIES) or getattr(method, "__self__", step) is not step:
             return None
@@ -100,8 +102,15 @@ def flatten(transform: Any) -> Iterator[Step]:
         yield transform
 
 
-def is_tone(step: Step) -> bool:
-    return known_name(step) in _TONE_STEPS
+def is_conversion(step: Step) -> bool:
+    """Whether a lookup table can stand for the step."""
+    return known_name(step) in _CONVERSIONS or is_timm_conversion(step)
+
+
+def is_timm_conversion(step: Step) -> bool:
+    kind = type(step)
+    is_named = kind.__name__ in ("MaybePILToTensor", "MaybeToTensor")
+    return is_named and kind.__module__ == _TIMM == kind.__call__.__globals__["__name__"]
 
 
 def as_geometry(step: Step) -> geometry.Geometry | None:
@@ -143,11 +152,17 @@ def _rebuilt(step: Step, kind: type[Ours], settings: dict[str, Any]) -> Ours:
         raise NotNative(str(error)) from None
 
 
-def _settings_for(kind: type[Transform], step: Step) -> dict[str, Any]:
+@cache
+def _argument_names(kind: Any) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
+def _settings_for(kind: Any, step: Step) -> dict[str, Any]:
     try:
-        return {name: getattr(step, name) for name in inspect.signature(kind).parameters}
+        settings = {name: getattr(step, name) for name in _argument_names(kind)}
     except AttributeError as error:  # one unpickled from another version of its library
         raise NotNative(f"it lacks the setting {error.name}") from None
+    return {name: [*value] if type(value) is list else value for name, value in settings.items()}
 
 
 def _require_usual_menu(step: Any, drawer: automatic.FromMenu) -> None:

@@ -1,0 +1,138 @@
+"""Runs a Compose on a PIL image with torchvision's very draws and pixels, in far less Python.
+
+Datasets change their transforms as they run, so a step is compared with the settings that its stage
+was made for every time. Anything that is not sure to be exact runs as written.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..isolation.current import current
+from ..isolation.streams import Streams
+from .image import DeferredImage
+from .local import deferring, local
+from .lookup import LookupTable
+from .pending import MODES
+from .pipeline import Convert, Stage, as_written, make_stage
+from .probes import noise
+from .recognise import BEHAVIOUR, NotNative, as_drawer, is_conversion, known_name
+from .transforms.base import Step
+
+_MOST_ENTRIES = 16  # for one class
+_TRIALS = 3
+_verdicts: dict[type, bool] = {}  # of the trials
+
+Action = Callable[[Any, Any], Any]  # takes the value and the step
+
+
+class _Entry(NamedTuple):
+    context: tuple[Any, ...]  # the class's methods, and the mode and table of the image
+    settings: dict[str, Any]
+    action: Action
+
+
+class _Values:
+    """Stands for a tensor or an array among a step's settings, and equals one like it."""
+
+    def __init__(self, values: Any) -> None:
+        self._kind, self._contents = type(values), (values.dtype, values.tolist())
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is self._kind and (other.dtype, other.tolist()) == self._contents
+
+
+def run_exactly(steps: Iterable[Step], value: Any) -> Any:
+    """What the steps make of `value`, which may still be deferred: see `as_written`."""
+    for step in steps:
+        if type(value) is DeferredImage:
+            action = _action_for(step, value.mode, value.table)
+        elif isinstance(value, Image.Image) and value.mode in MODES:
+            action = _action_for(step, value.mode, None)
+        else:
+            action = _run_as_written
+        value = action(value, step)
+    return value
+
+
+def _run_as_written(value: Any, step: Step) -> Any:
+    return step(as_written(value))
+
+
+def _run_chain(value: Any, chain: Any) -> Any:
+    return run_exactly(chain.transforms, value)
+
+
+def _action_for(step: Step, mode: str, table: LookupTable | None) -> Action:
+    kind = type(step)
+    known = local.stages.get(kind)
+    if known is None:
+        if not (known_name(step) or is_conversion(step)):
+            return _run_as_written
+        methods = attrgetter(*(name for name in BEHAVIOUR if hasattr(kind, name)))
+        known = local.stages[kind] = methods, []
+    methods, entries = known
+    context, settings = (methods(kind), mode, table, torch.get_default_dtype()), step.__dict__
+    for entry in entries:
+        try:
+            if entry.context == context and entry.settings == settings:
+                return entry.action
+        except (ValueError, RuntimeError):  # an array has taken the place of a number
+            continue
+    action = _make_action(step, mode, table)
+    entries.insert(0, _Entry(context, _snapshot(settings), action))
+    del entries[_MOST_ENTRIES:]
+    return action
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return _Values(value)
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_snapshot, value))
+    return value
+
+
+def _make_action(step: Step, mode: str, table: LookupTable | None) -> Action:
+    name = known_name(step)
+    if name == "Compose":
+        return _run_chain
+    if torch.get_default_dtype() != torch.float32 and not is_conversion(step):
+        return _run_as_written  # its draws follow that dtype
+    with suppress(NotNative):
+        if name == "RandomApply" and table is None:
+            drawer: Any = as_drawer(step)
+            return lambda value, step: _run_chain(value, step) if drawer._draw() else value
+        stage = make_stage(step, mode, table, exact=True)
+        if isinstance(stage, Convert) or _passes_trials(stage):
+            return stage
+    return _run_as_written
+
+
+def _passes_trials(stage: Stage) -> bool:
+    kind = type(stage.step)
+    if kind not in _verdicts and current.streams:  # which a trial needs, to leave no trace
+        _verdicts[kind] = all(_agrees(stage, seed) for seed in range(_TRIALS))
+    return _verdicts.get(kind, True)
+
+
+def _agrees(stage: Stage, seed: int) -> bool:
+    """Another release of torchvision may draw otherwise, and people patch its functions."""
+    outcomes: list[tuple[Any, ...]] = []
+    for action in (stage, _run_as_written):
+        streams = Streams(seed)
+        with deferring(False), streams.active():
+            try:
+                image = as_written(action(noise(stage.mode, 301, 263), stage.step))
+                outcomes.append((image.size, image.mode, image.info, image.tobytes()))
+            except Exception as error:  # such as a crop that is larger than this image
+                outcomes.append((type(error),))
+        outcomes[-1] += (streams.torch.get_state().numpy().tobytes(),)
+    return outcomes[0] == outcomes[1]

@@ -1,0 +1,85 @@
+"""Shortcuts for loading, which leave a JPEG undecoded."""
+
+import io
+from typing import Any
+
+from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+
+from .. import kernel, pending, probes
+from ..image import DeferredImage
+from ..local import BY_KERNEL, DECODED, deferring, local
+from .diverting import add_shortcut
+
+_ALREADY_CHECKED = kernel.Options(checks_size=False)
+
+
+def _load(image: Any) -> pending.PixelAccess | None:
+    names = image.__dict__
+    return None if names.get("_readonly", names.get("readonly")) else pending.access_of(image)
+
+
+def _load_file(file: Any) -> Any:
+    """Reads and checks a JPEG where Pillow would decode it, so that any error is raised here."""
+    if not file.__dict__.get("tile"):
+        return _load(file)
+    if obstacle := _obstacle_to_deferring(file):
+        local.report[DECODED, f"Pillow ({obstacle})"] += 1
+        return None
+    stream, size = file.fp, file.size
+    # Enough for any picture of this size, but not for a whole video that follows it.
+    most_bytes = 6 * size[0] * size[1] + (1 << 20)
+    try:
+        stream.seek(0)
+        data = stream.read(most_bytes)
+    except Exception:
+        file.load_prepare()  # as Pillow has done by then
+        raise
+    if type(data) is not bytes or len(data) == most_bytes:
+        return None
+    if kernel.predictable_jpeg_size(data) != size:
+        return _load_with_pillow(file, data)
+    local.report[BY_KERNEL] += 1
+    pending.note_source(len(data))
+    file.tile, file.readonly, file.map = [], 0, None
+    pending.make_pending(file, DeferredImage(data, size, file.mode, _ALREADY_CHECKED))
+    if file._exclusive_fp:
+        stream.close()
+    file.fp = None
+    return pending.access_of(file)
+
+
+def _obstacle_to_deferring(file: Any) -> str | None:
+    if type(file) is not JpegImageFile:
+        return str(file.format)
+    mode, stream = file.mode, file.fp
+    if mode not in pending.MODES or "progressive" in file.info:
+        return "progressive JPEG" if mode in pending.MODES else f"{mode} JPEG"
+    if file.decoderconfig or file.tile != [("jpeg", (0, 0, *file.size), 0, (mode, ""))]:
+        return "JPEG after draft()"
+    # A short read from any other stream could pass for the end of the file.
+    if not isinstance(stream, io.BufferedIOBase | io.FileIO):
+        return "JPEG from an unusual stream"
+    if file.__dict__.get(pending.CORE, 0) is not None:  # an earlier load has failed
+        return "damaged or unusual JPEG"
+    return None if probes.is_exact("decode") else "with another JPEG library"
+
+
+def _load_with_pillow(file: Any, data: bytes) -> Any:
+    """From the bytes that have been read already."""
+    local.report[DECODED, "Pillow (damaged or unusual JPEG)"] += 1
+    stream, copy = file.fp, io.BytesIO(data)
+    file.fp = copy
+    try:
+        with deferring(False):
+            return file.load()
+    finally:
+        if file.fp is copy:
+            file.fp = stream
+        if copy.closed:
+            stream.close()
+
+
+def hook_files() -> None:
+    add_shortcut(Image.Image.load, _load)
+    add_shortcut(ImageFile.ImageFile.load, _load_file)

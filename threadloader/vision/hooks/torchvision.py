@@ -1,0 +1,121 @@
+"""Shortcuts for the functions of torchvision's that would ask a pending image for its pixels."""
+
+import sys
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ...isolation.patching import once
+from .. import probes
+from ..effects import kinds
+from ..exact import run_exactly
+from ..local import deferring
+from ..lookup import LookupTable, ramp
+from ..pending import derive, pixels_of
+from ..pipeline import as_written
+from ..recognise import is_conversion
+from .diverting import NONE, add_shortcut
+
+
+def _module(name: str) -> Any:
+    return sys.modules[f"torchvision.transforms.{name}"]
+
+
+def _compose(compose: Any, img: Any = None, *more: Any, **others: Any) -> Any:
+    if more or others or not isinstance(img, Image.Image):
+        return None
+    return _result(as_written(run_exactly(compose.transforms, img)))
+
+
+def _compose_v2(compose: Any, *inputs: Any, **others: Any) -> Any:
+    if others or not inputs or not compose.transforms:
+        return None
+    if len(inputs) == 1 and isinstance(inputs[0], Image.Image):
+        return _compose(compose, *inputs)
+    spreads = len(inputs) > 1
+    sample = inputs if spreads else inputs[0]
+    for converts, neighbours in groupby(compose.transforms, _converts_a_copy):
+        run = _convert_in_one_pass if converts else _run
+        sample = run(neighbours, sample, spreads)
+    return _result(sample)
+
+
+def _result(value: Any) -> Any:
+    return NONE if value is None else value
+
+
+def _converts_a_copy(step: Any) -> bool:
+    return is_conversion(step) and not getattr(step, "inplace", False)
+
+
+def _run(steps: Any, sample: Any, spreads: bool) -> Any:
+    for step in steps:
+        sample = step(*sample) if spreads else step(sample)
+    return sample
+
+
+def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
+    """Runs the conversions with a ramp in each image's place, and looks the image up in that."""
+    steps, (leaves, layout) = list(neighbours), tree_flatten(sample)
+    images = {
+        place: pixels
+        for place, leaf in enumerate(leaves)
+        if isinstance(leaf, Image.Image) and (pixels := pixels_of(leaf))
+    }
+    if not images:
+        return _run(steps, sample, spreads)
+    ramps = [ramp(images[at].mode) if at in images else leaf for at, leaf in enumerate(leaves)]
+    try:
+        with deferring(False):
+            results, new_layout = tree_flatten(_run(steps, tree_unflatten(ramps, layout), spreads))
+        tables = {at: LookupTable(results[at], images[at].mode, True) for at in images}
+    except Exception:  # they make no tensor, or fail, which they may do again on the real images
+        return _run(steps, sample, spreads)
+    for place, table in tables.items():
+        results[place] = table.render(images[place])
+    return tree_unflatten(results, new_layout)
+
+
+def _to_tensor(pic: Any = None, **others: Any) -> torch.Tensor | None:
+    pixels = pixels_of(pic) if isinstance(pic, Image.Image) and not others else None
+    if not pixels:
+        return None
+    return _to_tensor_table(pixels.mode, torch.get_default_dtype()).render(pixels)
+
+
+@cache
+def _to_tensor_table(mode: str, dtype: torch.dtype) -> Any:
+    return LookupTable.after(_module("functional").to_tensor, None, mode, keeps_layout=True)
+
+
+def _adjust_hue(img: Any = None, hue_factor: Any = None, **others: Any) -> Image.Image | None:
+    is_plain = not others and type(hue_factor) is float and -0.5 <= hue_factor <= 0.5
+    pixels = pixels_of(img) if is_plain and _is_rgb(img) and probes.is_exact("hue") else None
+    return derive(Image.Image(), pixels.turn_hue(kinds.Hue(hue_factor).steps)) if pixels else None
+
+
+def _to_grayscale(img: Any = None, num_output_channels: Any = None, **others: Any) -> Any:
+    is_plain = not others and type(num_output_channels) is int and num_output_channels == 3
+    pixels = pixels_of(img) if is_plain and _is_rgb(img) and probes.is_exact("grey") else None
+    return derive(Image.Image(), pixels.convert("L").convert("RGB")) if pixels else None
+
+
+def _is_rgb(image: Any) -> bool:
+    return isinstance(image, Image.Image) and image.mode == "RGB"
+
+
+@once
+def hook_v1() -> None:
+    add_shortcut(_module("transforms").Compose.__call__, _compose)
+    add_shortcut(_module("functional").to_tensor, _to_tensor)
+    add_shortcut(_module("_functional_pil").adjust_hue, _adjust_hue)
+    add_shortcut(_module("_functional_pil").to_grayscale, _to_grayscale)
+
+
+@once
+def hook_v2() -> None:
+    add_shortcut(_module("v2").Compose.forward, _compose_v2)

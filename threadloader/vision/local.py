@@ -1,0 +1,47 @@
+"""What each thread keeps for its deferred images."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import ref
+
+# What became of a thread's images, for explain(). A key is one of these and a name.
+DECODED, RAN, ASKED = "decoded by", "ran in the kernel", "asked for pixels"
+BY_KERNEL = DECODED, "the kernel"
+Report = Counter[tuple[str, str]]
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.defers = False  # whether the hooks in Pillow and torchvision act
+        self.report: Report = Counter()
+        self.views = 0  # positive while most of the recent files were each read more than once
+        self.recent: list[ref[Any]] = []  # PIL images that may still be deferred
+        self.recent_bytes = 0  # of the sources that they may be holding
+        self.older: dict[int, ref[Any]] = {}  # those that were left deferred, by their id
+        self.stages: dict[type, Any] = {}  # see exact.py
+
+
+local = _Local()
+
+
+@contextmanager
+def reporting() -> Iterator[Report]:
+    """Collects what becomes of this thread's images meanwhile."""
+    outer, local.report = local.report, Counter()
+    try:
+        yield local.report
+    finally:
+        local.report = outer
+
+
+@contextmanager
+def deferring(defers: bool) -> Iterator[None]:
+    """Switches the hooks on or off for this thread."""
+    before, local.defers = local.defers, defers
+    try:
+        yield
+    finally:
+        local.defers = before

@@ -1,0 +1,86 @@
+"""The format of the kernel's programs. The numbers here mirror csrc/geometry.h."""
+
+import struct
+from enum import IntEnum
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from .local import deferring
+
+Size = tuple[int, int]  # width, height
+
+MAX_INSTRUCTIONS = 64
+MAX_ARGUMENT = 1 << 28
+MAX_BLUR_RADIUS = 1024
+NUMBERS_IN_INSTRUCTION = 12
+TORCH_NEAREST = 8  # the other filters have Pillow's numbers
+# ITU-R 601 out of 65536. Pillow-SIMD, whose versions end in .postN, keeps one bit less.
+LUMA = (19596, 38470, 7470) if "post" in Image.__version__ else (19595, 38470, 7471)
+
+
+class Opcode(IntEnum):
+    CROP = 0
+    PAD = 1
+    RESIZE = 2
+    FLIP = 3
+    TRANSPOSE = 4
+    CENTER_CROP = 5
+    RANDOM_CROP = 6
+    RESIZE_SHORT = 7
+    RANDOM_AREA = 8
+    TABLE = 9
+    BRIGHTNESS = 10
+    SATURATION = 11
+    CONTRAST = 12
+    SHARPNESS = 13
+    HUE = 14
+    SOLARIZE = 15
+    POSTERIZE = 16
+    AUTOCONTRAST = 17
+    EQUALIZE = 18
+    BLUR = 19
+    WARP = 20
+
+
+class PassOrder(IntEnum):
+    WIDTH_FIRST = 0
+    UNLESS_VERY_TALL = 1
+    BY_REDUCTION = 2
+
+
+_PACKERS = [
+    struct.Struct(f"{count}d{8 * (NUMBERS_IN_INSTRUCTION - count)}x").pack
+    for count in range(NUMBERS_IN_INSTRUCTION + 1)
+]
+
+
+def encode(*numbers: float) -> bytes:
+    """An instruction, from its opcode and its arguments. A program is instructions in a row."""
+    return _PACKERS[len(numbers)](*numbers)
+
+
+def decode(instruction: bytes) -> tuple[Opcode, list[float]]:
+    code, *arguments = struct.unpack_from(f"{NUMBERS_IN_INSTRUCTION}d", instruction)
+    return Opcode(int(code)), arguments
+
+
+def encode_colour(red: int, green: int, blue: int) -> int:
+    return red | green << 8 | blue << 16
+
+
+@cache
+def pillow_pass_order() -> PassOrder:
+    """When the installed Pillow resizes the height first. Its forks make versions a poor guide."""
+
+    def height_goes_first(height: int) -> bool:
+        noise = np.random.default_rng(0).integers(0, 256, (height, 6), dtype=np.uint8)
+        image, size, cubic = Image.fromarray(noise), (5, height * 2 // 3), Image.Resampling.BICUBIC
+        width_first = image.resize((5, height), cubic).resize(size, cubic)
+        return image.resize(size, cubic).tobytes() != width_first.tobytes()
+
+    with deferring(False):
+        if height_goes_first(90):
+            return PassOrder.BY_REDUCTION
+        return PassOrder.UNLESS_VERY_TALL if height_goes_first(900) else PassOrder.WIDTH_FIRST
