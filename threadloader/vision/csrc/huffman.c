@@ -113,7 +113,7 @@ static Entry long_code(j_decompress_ptr info, const Table *table, uint64_t bits)
             return entry_of(table->symbols[code + table->offset[length]], length);
     }
     give_up(info);
-    __builtin_unreachable();
+    UNREACHABLE();
 }
 
 /* Leaves at least 56 bits, so that after any one step there are enough for the next index. */
@@ -121,8 +121,8 @@ INLINE void refill(Reader *reader)
 {
     uint64_t word;
     memcpy(&word, reader->next, sizeof word);
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-    word = __builtin_bswap64(word);
+#if IS_LITTLE_ENDIAN
+    word = swap_bytes(word);
 #endif
     reader->bits |= word >> reader->count;
     reader->next += (63 - reader->count) / 8;
@@ -146,9 +146,9 @@ INLINE void read_ac(j_decompress_ptr info, Reader *reader, const Table *table, J
         size_t index = reader->bits >> (64 - INDEX_BITS);
         Entry entry = table->pair[index];
         refill(reader);
-        if (__builtin_expect(at + entry.early_run >= LAST - 1, 0)) /* the next block may follow */
+        if (UNLIKELY(at + entry.early_run >= LAST - 1)) /* the next block may follow */
             entry = table->single[index];
-        if (__builtin_expect(!entry.bits, 0))
+        if (UNLIKELY(!entry.bits))
             entry = long_code(info, table, reader->bits);
         int value = take(reader, entry);
         if (stores) {
@@ -230,8 +230,8 @@ static boolean read_unit_anywhere(j_decompress_ptr info, JBLOCKROW *blocks)
     return read_unit(info, blocks);
 }
 
-#ifdef __x86_64__
-__attribute__((target("bmi2"))) /* whose shifts save a tenth of the time */
+#ifdef X86_64
+TARGET("bmi2") /* whose shifts save a tenth of the time */
 static boolean read_unit_bmi2(j_decompress_ptr info, JBLOCKROW *blocks)
 {
     return read_unit(info, blocks);
@@ -275,8 +275,8 @@ void huffman_take_over(j_decompress_ptr info, JDIMENSION left, JDIMENSION width,
     info->client_data = decoder;
     EntropyMethods *methods = (EntropyMethods *)info->entropy;
     methods->decode_mcu = read_unit_anywhere;
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("bmi2"))
+#ifdef X86_64
+    if (cpu_has_bmi2())
         methods->decode_mcu = read_unit_bmi2;
 #endif
 }

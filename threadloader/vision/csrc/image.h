@@ -7,12 +7,12 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "platform.h"
+
 /* Pixels are R, G, B and a spare byte, so that one pixel is one 32-bit lane. */
 #define PIXEL_BYTES 4
 /* Keeps every sum of two coordinates within an int. */
 #define MAX_SIDE (1 << 28)
-/* For a body that is compiled anew for each caller's instruction set. */
-#define INLINE static inline __attribute__((always_inline))
 
 typedef struct {
     int x, y, width, height;
@@ -46,7 +46,7 @@ static inline uint8_t *row_of(const Image *image, int y) { return image->pixels 
 /* A pixel as one word, in which a vector unit finds each channel with a shift. */
 typedef uint32_t Pixel;
 
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#if IS_LITTLE_ENDIAN
 #define SHIFT_OF(channel) (8 * (channel))
 #else
 #define SHIFT_OF(channel) (24 - 8 * (channel))

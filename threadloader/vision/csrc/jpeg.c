@@ -1,10 +1,7 @@
 #include "jpeg.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "huffman.h"
 
@@ -28,7 +25,7 @@ static bool starts_like_jpeg(const uint8_t *data, size_t size)
 static bool read_exactly(int file, uint8_t *into, size_t size)
 {
     while (size) {
-        ssize_t got = read(file, into, size);
+        ptrdiff_t got = read_file(file, into, size);
         if (got < 0 && errno == EINTR)
             continue;
         if (got <= 0)
@@ -41,20 +38,15 @@ static bool read_exactly(int file, uint8_t *into, size_t size)
 
 Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, size_t *size)
 {
-    /* Looking first leaves a pipe unopened, so that its data is still there for Python. */
-    struct stat about;
-    if (stat(path, &about) || !S_ISREG(about.st_mode))
-        return DECLINED;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
+    int file = open_regular_file(path, size);
     if (file < 0)
         return DECLINED;
-    *size = (size_t)about.st_size;
     uint8_t head[FIRST_BLOCK], *whole = NULL;
     size_t head_size = *size < FIRST_BLOCK ? *size : FIRST_BLOCK;
     bool complete = read_exactly(file, head, head_size) && starts_like_jpeg(head, head_size) &&
                     (whole = scratch_reserve(scratch, SLOT_FILE, *size)) &&
                     read_exactly(file, whole + head_size, *size - head_size);
-    close(file);
+    close_file(file);
     if (!complete)
         return DECLINED;
     *data = memcpy(whole, head, head_size);

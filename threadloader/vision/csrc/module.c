@@ -1,5 +1,6 @@
 /* The Python face of the kernel: checks the arguments, then works without the GIL.
-   kernel.py is its only caller, and _kernel.pyi describes the functions. */
+   kernel.py is its only caller, and _kernel.pyi describes the functions.
+   It keeps to the stable ABI of Python 3.11, so that one wheel serves every later release. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -47,8 +48,8 @@ static bool parse_program(Program *program, PyObject *bytes)
 {
     if (!require(PyBytes_Check(bytes), "a program must be bytes"))
         return false;
-    size_t size = (size_t)PyBytes_GET_SIZE(bytes);
-    const void *start = PyBytes_AS_STRING(bytes);
+    size_t size = (size_t)PyBytes_Size(bytes);
+    const void *start = PyBytes_AsString(bytes);
     if (!require(size % sizeof(Op) == 0 && (uintptr_t)start % _Alignof(Op) == 0,
                  "a program has the wrong length"))
         return false;
@@ -145,16 +146,16 @@ static PyObject *run_sources(PyObject *sources, PyObject *programs, Output outpu
                              Py_ssize_t out_bytes, const Recipe *recipe, uint64_t position,
                              Progress *progress)
 {
-    Py_ssize_t count = PyTuple_GET_SIZE(sources), parsed = 0;
+    Py_ssize_t count = PyTuple_Size(sources), parsed = 0;
     Item *items = PyMem_Calloc((size_t)count + 1, sizeof *items);
     if (!items)
         return PyErr_NoMemory();
     for (; parsed < count; parsed++) {
         Item *item = &items[parsed];
-        PyObject *program = PyTuple_GET_ITEM(programs, parsed);
-        if (!parse_source(item, PyTuple_GET_ITEM(sources, parsed)))
+        PyObject *program = PyTuple_GetItem(programs, parsed);
+        if (!parse_source(item, PyTuple_GetItem(sources, parsed)))
             break;
-        if (parsed && program == PyTuple_GET_ITEM(programs, parsed - 1))
+        if (parsed && program == PyTuple_GetItem(programs, parsed - 1))
             item->source.program = item[-1].source.program;
         else if (!parse_program(&item->source.program, program))
             break;
@@ -195,11 +196,11 @@ static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments)
     recipe.key = key;
     recipe.reduced_decode = reduced_decode;
     recipe.simd = find_simd(simd);
-    Py_ssize_t count = PyTuple_GET_SIZE(sources);
+    Py_ssize_t count = PyTuple_Size(sources);
     if (require(recipe.simd, "this processor does not have that instruction set") &&
         require(progress.len == sizeof(Progress) && is_aligned(&progress, sizeof(double)),
                 "progress must hold four doubles") &&
-        require(PyTuple_GET_SIZE(programs) == count, "each source needs a program") &&
+        require(PyTuple_Size(programs) == count, "each source needs a program") &&
         parse_output(&output, &recipe, &out, &table, count))
         failures = run_sources(sources, programs, output, out.len, &recipe, position, progress.buf);
     PyBuffer_Release(&out);

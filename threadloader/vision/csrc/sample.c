@@ -1,7 +1,5 @@
 #include "sample.h"
 
-#include <time.h>
-
 #include "jpeg.h"
 #include "render.h"
 
@@ -18,10 +16,8 @@ typedef struct {
 /* Seconds since `*mark`, which moves on to now. */
 static double lap(double *mark)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
     double before = *mark;
-    *mark = (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+    *mark = monotonic_seconds();
     return *mark - before;
 }
 

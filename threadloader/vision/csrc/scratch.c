@@ -1,14 +1,12 @@
 #include "scratch.h"
 
-#include <pthread.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #define ALIGNMENT 64
 #define KEPT_BYTES_PER_SLOT (8u << 20)
 
-static pthread_key_t key;
-static pthread_once_t key_once = PTHREAD_ONCE_INIT;
+static ThreadKey key;
+static Once key_once = ONCE_INIT;
 static bool key_made;
 
 #ifdef EXACT_SCRATCH /* for sanitizers, which cannot see an overrun inside a roomy slot */
@@ -23,19 +21,10 @@ static void *obtain(size_t size)
 #else
 /* Pages cost nothing until they are touched. malloc would keep those that are given back. */
 #define ROOM_FOR(size) ((size) < KEPT_BYTES_PER_SLOT ? KEPT_BYTES_PER_SLOT : (size))
-#define GIVE_BACK(memory, size) munmap(memory, size)
+#define GIVE_BACK(memory, size) unmap_pages(memory, size)
 
-static void *obtain(size_t size)
-{
-    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (memory == MAP_FAILED)
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    if (size > KEPT_BYTES_PER_SLOT) /* it serves one sample, so every page is a fault */
-        madvise(memory, size, MADV_HUGEPAGE);
-#endif
-    return memory;
-}
+/* A larger size serves one sample, so every page is a fault. */
+static void *obtain(size_t size) { return map_pages(size, size > KEPT_BYTES_PER_SLOT); }
 #endif
 
 static void release(Scratch *scratch, Slot slot)
@@ -53,15 +42,15 @@ static void destroy(void *scratch)
     free(scratch);
 }
 
-static void make_key(void) { key_made = pthread_key_create(&key, destroy) == 0; }
+static void make_key(void) { key_made = make_thread_key(&key, destroy); }
 
 Scratch *scratch_of_thread(void)
 {
-    pthread_once(&key_once, make_key);
+    run_once(&key_once, make_key);
     if (!key_made)
         return NULL;
-    Scratch *scratch = pthread_getspecific(key);
-    if (!scratch && (scratch = calloc(1, sizeof *scratch)) && pthread_setspecific(key, scratch)) {
+    Scratch *scratch = thread_value(key);
+    if (!scratch && (scratch = calloc(1, sizeof *scratch)) && !set_thread_value(key, scratch)) {
         free(scratch);
         return NULL;
     }

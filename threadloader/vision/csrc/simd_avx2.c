@@ -1,6 +1,6 @@
 #include "simd.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef X86_64
 
 #include <immintrin.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "effects.h"
 
 /* Only these functions use AVX2, so the module still loads on a processor without it. */
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 TARGET("avx2")
 #define LANES 8
 
 AVX2 static inline __m256i load(const uint8_t *row, int x)
@@ -176,7 +176,7 @@ AVX2 static void blur(const Image *to, const Image *from, Box box, uint32_t *sum
 const Simd *simd_avx2(void)
 {
     static const Simd simd = {"avx2", blend, transpose, mirror, widen, store, apply, blur};
-    return __builtin_cpu_supports("avx2") ? &simd : NULL;
+    return cpu_has_avx2() ? &simd : NULL;
 }
 
 #else

@@ -1,0 +1,190 @@
+/* All that differs between compilers and operating systems. The other files are plain C11. */
+#ifndef THREADLOADER_PLATFORM_H
+#define THREADLOADER_PLATFORM_H
+
+#include <errno.h>
+#include <fcntl.h>
+#include <setjmp.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#define X86_64
+#endif
+
+/* Compiles one function for more than the baseline. MSVC takes any intrinsic without being told. */
+#if defined(__GNUC__) || defined(__clang__)
+#define TARGET(features) __attribute__((target(features)))
+#else
+#define TARGET(features)
+#endif
+
+#ifndef _MSC_VER /* GCC, MinGW and clang */
+
+/* For a body that is compiled anew for each caller's instruction set. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define UNREACHABLE() __builtin_unreachable()
+#define IS_LITTLE_ENDIAN (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__)
+#define swap_bytes(word) __builtin_bswap64(word)
+#define cpu_has_avx2() __builtin_cpu_supports("avx2")
+#define cpu_has_bmi2() __builtin_cpu_supports("bmi2")
+
+#else /* MSVC and clang-cl */
+
+#include <intrin.h>
+
+#define INLINE static __forceinline
+#define UNLIKELY(condition) (condition)
+#define UNREACHABLE() __assume(0)
+#define IS_LITTLE_ENDIAN 1
+#define swap_bytes(word) _byteswap_uint64(word)
+#define cpu_has_avx2() (cpu_features() >> 5 & 1)
+#define cpu_has_bmi2() (cpu_features() >> 8 & 1)
+
+#ifdef X86_64
+#include <immintrin.h>
+#ifdef __clang__ /* whose immintrin.h leaves out what the baseline lacks, before release 19 */
+#include <smmintrin.h>
+#include <avxintrin.h>
+#include <avx2intrin.h>
+#endif
+
+/* EBX of CPUID's leaf 7, or 0 if the system does not save AVX registers. CPUID is slow in a VM. */
+TARGET("xsave") static inline uint32_t cpu_features(void)
+{
+    static volatile int64_t known = -1;
+    if (known < 0) {
+        int basic[4], extended[4], limit[4];
+        __cpuid(limit, 0);
+        __cpuid(basic, 1);
+        __cpuidex(extended, 7, 0);
+        bool usable = limit[0] >= 7 && basic[2] >> 27 & 1 && (_xgetbv(0) & 6) == 6;
+        known = usable ? (uint32_t)extended[1] : 0;
+    }
+    return (uint32_t)known;
+}
+#endif
+
+#endif
+
+#ifndef _WIN32
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+static inline double monotonic_seconds(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+/* Zeroed pages, or NULL. Huge pages save faults in memory that is used only once. */
+static inline void *map_pages(size_t size, bool prefers_huge)
+{
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (memory == MAP_FAILED)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (prefers_huge)
+        madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+#define unmap_pages(memory, size) munmap(memory, size)
+
+/* A descriptor for a regular file, or -1. A pipe stays unopened, so Python still gets its data. */
+static inline int open_regular_file(const char *path, size_t *size)
+{
+    struct stat about;
+    if (stat(path, &about) || !S_ISREG(about.st_mode))
+        return -1;
+    *size = (size_t)about.st_size;
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+#define read_file(file, into, size) read(file, into, size)
+#define close_file(file) close(file)
+
+typedef pthread_once_t Once;
+#define ONCE_INIT PTHREAD_ONCE_INIT
+#define run_once(once, function) pthread_once(once, function)
+
+/* One pointer for each thread, which `destroy` gets when the thread ends. */
+typedef pthread_key_t ThreadKey;
+#define make_thread_key(key, destroy) (pthread_key_create(key, destroy) == 0)
+#define thread_value(key) pthread_getspecific(key)
+#define set_thread_value(key, value) (pthread_setspecific(key, value) == 0)
+
+#else /* the same for 64-bit Windows */
+
+#define WIN32_LEAN_AND_MEAN
+#define NOGDI
+#include <io.h>
+#include <windows.h>
+#undef near
+#undef far
+
+#ifdef __MINGW32__ /* With no frame, longjmp skips the unwinding that GCC's frames can crash. */
+#undef setjmp
+#define setjmp(buffer) _setjmp(buffer, NULL)
+#endif
+
+static inline double monotonic_seconds(void)
+{
+    LARGE_INTEGER ticks, rate;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&rate);
+    return (double)ticks.QuadPart / (double)rate.QuadPart;
+}
+
+#define map_pages(size, prefers_huge)                                                              \
+    VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE)
+#define unmap_pages(memory, size) VirtualFree(memory, 0, MEM_RELEASE)
+
+/* `path` is UTF-8. The wide call is the one that Python makes, so the same long paths work. */
+static inline int open_regular_file(const char *path, size_t *size)
+{
+    wchar_t wide[1 << 15];
+    bool is_device = strspn(path, "/\\") == 2 && path[2] == '.';
+    if (is_device || !MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, 1 << 15))
+        return -1;
+    int file = _wopen(wide, _O_RDONLY | _O_BINARY | _O_NOINHERIT);
+    struct _stat64 about;
+    if (file >= 0 && !_fstat64(file, &about) && (about.st_mode & _S_IFMT) == _S_IFREG) {
+        *size = (size_t)about.st_size;
+        return file;
+    }
+    if (file >= 0)
+        _close(file);
+    return -1;
+}
+#define read_file(file, into, size) _read(file, into, (unsigned)min(size, 1u << 30))
+#define close_file(file) _close(file)
+
+typedef INIT_ONCE Once;
+#define ONCE_INIT INIT_ONCE_STATIC_INIT
+
+static inline void run_once(Once *once, void (*function)(void))
+{
+    BOOL is_first;
+    if (InitOnceBeginInitialize(once, 0, &is_first, NULL) && is_first) {
+        function();
+        InitOnceComplete(once, 0, NULL);
+    }
+}
+
+typedef DWORD ThreadKey; /* fiber-local, since only that kind has a destructor */
+#define make_thread_key(key, destroy) ((*(key) = FlsAlloc(destroy)) != FLS_OUT_OF_INDEXES)
+#define thread_value(key) FlsGetValue(key)
+#define set_thread_value(key, value) FlsSetValue(key, value)
+
+#endif
+
+#endif
