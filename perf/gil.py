@@ -23,11 +23,13 @@ from threadloader.bench.rounds import alternate, ratios
 from threadloader.bench.workload import Workload, folder_or_generated
 
 TINY_CALLS, STEPS = 4000, 10
+# Samples, batch size, tiny calls in a step, and rounds.
+GIL_BOUND_EPOCHS = (12_000, 32, 500, 9), (1_200, 32, 500, 31), (12_000, 256, 0, 9)
 
 
-def tiny_step() -> None:
+def tiny_step(calls: int = TINY_CALLS) -> None:
     value = torch.ones(8)
-    for _ in range(TINY_CALLS):
+    for _ in range(calls):
         value = value + 1
 
 
@@ -74,7 +76,7 @@ def milliseconds(seconds) -> str:
 class Digits:
     """A user's own MNIST class."""
 
-    def __init__(self, count: int = 60_000) -> None:
+    def __init__(self, count: int) -> None:
         self.images = torch.randint(0, 256, (count, 28, 28), dtype=torch.uint8).numpy()
         normalise = transforms.Normalize((0.1307,), (0.3081,))
         self.transform = transforms.Compose([transforms.ToTensor(), normalise])
@@ -94,9 +96,10 @@ class PurePython:
         return sum(number * index % 7 for number in range(5000))
 
 
-def first_epoch(dataset, workers: int) -> float:
+def first_epoch(dataset, workers: int, batch_size: int = 64, calls: int = 0) -> float:
     """Of a new loader, so that the time which it takes to find its pace counts."""
-    return epoch_seconds(DataLoader(dataset, 64, True, num_workers=workers))
+    loader = DataLoader(dataset, batch_size, True, num_workers=workers)
+    return epoch_seconds(loader, partial(tiny_step, calls))
 
 
 def add(card: Scorecard, name: str, baseline, measured, rounds: int, **mark) -> None:
@@ -116,8 +119,10 @@ def main() -> int:
         return card.finish()
     with folder_or_generated(args.folder) as folder:
         add_step(card, Workload(folder, "train", 1, args.batch_size, "torchvision"))
-    none, four = (partial(first_epoch, Digits(), workers) for workers in (0, 4))
-    add(card, "GIL-bound epoch: no workers, then 4", none, four, 9, most=1.25)
+    for samples, batch_size, calls, rounds in GIL_BOUND_EPOCHS:
+        name = f"{samples:,} samples in {batch_size}s, step of {calls} calls: no workers, then 4"
+        none, four = (partial(first_epoch, Digits(samples), n, batch_size, calls) for n in (0, 4))
+        add(card, name, none, four, rounds, most=1.15)
     return card.finish()
 
 

@@ -1,19 +1,21 @@
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from threadloader.engine.pacing import ON_DEMAND, Pacer
+from threadloader.engine.scheduler import Usage
 
 
-def simulate(pacer, seconds, cores=1.0, batches=3000):
+def simulate(pacer, seconds, cores=1.0, batches=3000, sleeps=0):
     """`seconds` is the time between batches at each pace. Returns the time spent at each."""
     spent = Counter()
     for _ in range(batches):
         interval = seconds[pacer.pace]
         spent[pacer.pace] += interval
-        pacer.observe(interval, worker_cpu=cores * interval, loop_cpu=0.0)
+        usage = Usage(interval, cores * interval, sleeps * interval * (pacer.pace != ON_DEMAND))
+        pacer.observe(usage, worker_cpu=cores * interval, loop_cpu=0.0)
     return spent
 
 
@@ -45,6 +47,35 @@ def test_follows_a_workload_that_changes():
     simulate(pacer := Pacer(4, 4), times(0.02, 0.02, 0.015, 0.01))
     simulate(pacer, times(0.01, 0.02, 0.04, 0.05))
     assert pacer.chosen == 4
+
+
+@pytest.mark.parametrize("batches", [10, 30, 375, 5000])
+@pytest.mark.parametrize("workers", [2, 4, 16])
+def test_contention_in_the_probe_costs_little_however_short_the_run(workers, batches):
+    seconds = defaultdict(lambda: 0.017, {ON_DEMAND: 0.01})
+    (pacer := Pacer(workers, 2 * workers)).probed(Usage(0.02, 0.026, sleeps=400))
+    spent = simulate(pacer, seconds, batches=batches, sleeps=20_000)
+    assert pacer.chosen == ON_DEMAND and spent.total() < 1.15 * batches * 0.01
+
+
+def test_contention_that_begins_later_is_met_at_once():
+    simulate(pacer := Pacer(4, 8), times(0.01, 0.01, 0.01, 0.01), batches=200)
+    assert pacer.pace == 4
+    spent = simulate(pacer, times(0.02, 0.02, 0.02, 0.01), batches=10, sleeps=20_000)
+    assert spent[4] == 0.02 and pacer.pace == ON_DEMAND
+
+
+@pytest.mark.parametrize(
+    "seconds, best", [(times(0.01, 0.02, 0.04, 0.04), 4), (times(0.02, 0.02, 0.01, 0.018), 1)]
+)
+def test_contention_is_accepted_where_it_is_still_fastest(seconds, best):
+    spent = simulate(pacer := Pacer(4, 8), seconds, batches=5000, sleeps=20_000)
+    assert pacer.chosen == best and spent[best] > 0.85 * spent.total()
+
+
+def test_many_workers_that_block_on_storage_are_not_taken_to_contend():
+    (pacer := Pacer(32, 64)).probed(Usage(0.025, 0.002, sleeps=4))
+    assert list(simulate(pacer, {32: 0.001}, cores=0.5, sleeps=20_000)) == [32]
 
 
 @given(st.integers(4, 32), st.tuples(*[st.floats(0.005, 0.1)] * 4))

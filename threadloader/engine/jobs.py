@@ -1,9 +1,16 @@
 """The units of work. A job is one batch; its parts may run on different threads."""
 
+import operator
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Protocol
+
+from .scheduler import run_queue_seconds
+
+_SAMPLING_SECONDS = 0.01  # between the parts for which a thread looks up its wait for a core
+_thread = threading.local()
 
 
 class Interrupted(BaseException):
@@ -27,6 +34,18 @@ class Part(NamedTuple):
     worker: int | None = None  # None: whichever is free first
 
 
+class Times(NamedTuple):
+    """Seconds spent in parts."""
+
+    busy: float = 0.0
+    cpu: float = 0.0
+    sampled: float = 0.0  # the part of `busy` for which `queued` is known
+    queued: float = 0.0  # ready to run, but without a core
+
+    def plus(self, other: "Times") -> "Times":
+        return Times(*map(operator.add, self, other))
+
+
 class Job:
     """Some parts, with their results, errors and times."""
 
@@ -35,30 +54,36 @@ class Job:
         self.results: list[Any] = [None] * len(parts)
         self.errors: list[BaseException | None] = [None] * len(parts)
         self.unfinished = len(parts)
-        self.busy_seconds = 0.0
-        self.cpu_seconds = 0.0
+        self.times = Times()
+
+    busy_seconds = property(lambda self: self.times.busy)
+    cpu_seconds = property(lambda self: self.times.cpu)
 
     @property
     def error(self) -> BaseException | None:
         """The error of the earliest part, so that it does not depend on timing."""
         return next((error for error in self.errors if error is not None), None)
 
-    def run(self, part: int, worker: Worker, catch: type[BaseException]) -> tuple[float, float]:
-        """Runs one part, and returns its wall and CPU seconds for `record`."""
-        wall, cpu = perf_counter(), thread_time()
+    def run(self, part: int, worker: Worker, catch: type[BaseException]) -> Times:
+        """Runs one part, and returns its times for `record`."""
+        wall, cpu, queued = perf_counter(), thread_time(), None
+        if wall >= getattr(_thread, "next_sample", 0):
+            _thread.next_sample, queued = wall + _SAMPLING_SECONDS, run_queue_seconds()
         try:
             self.results[part] = self.parts[part].run(worker)
         except catch as error:
             # Nobody reads that traceback, and it would hold the batch in a cycle.
             self.errors[part] = Interrupted() if isinstance(error, Interrupted) else error
-        return perf_counter() - wall, thread_time() - cpu
+        if queued is None:
+            return Times(perf_counter() - wall, thread_time() - cpu)
+        queued, busy = run_queue_seconds() - queued, perf_counter() - wall
+        return Times(busy, thread_time() - cpu, busy, queued)
 
     def run_here(self, worker: Worker) -> None:
         for part in range(len(self.parts)):
-            self.record(*self.run(part, worker, Exception))
+            self.record(self.run(part, worker, Exception))
         self.parts = []
 
-    def record(self, wall: float, cpu: float) -> None:
-        self.busy_seconds += wall
-        self.cpu_seconds += cpu
+    def record(self, times: Times) -> None:
+        self.times = self.times.plus(times)
         self.unfinished -= 1

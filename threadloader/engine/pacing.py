@@ -7,11 +7,24 @@ falls to zero.
 
 from dataclasses import dataclass
 
+from .scheduler import Usage
+
 ON_DEMAND = 0  # the pace of one worker that runs only while the training loop waits
 
+PROBE_PACE, PROBE_SECONDS = 2, 0.025  # how a loader's first epoch starts
+
+# Threads that pass the GIL back and forth between tiny native calls block at least this often in
+# a second. Those that decode photos block a few hundred times.
+_CONTENDED_SLEEPS = 3000
+_CONTENDED_SECONDS = 0.01  # for how long that must last
+_MOST_ALARMS = 3  # contention may be the lesser evil, so it cannot go on forcing searches
+
 _SPAN_SECONDS = 0.05  # the shortest measurement
+_SPAN_BATCHES = 8  # for each worker that may run, and at most a window
 _CLEAR_GAIN = 0.95  # a slower pace must take less than this share of the best time
-_GIVE_UP = 1.3  # a pace that takes this many times the best time ends the search
+# A pace that takes this many times the best time ends the search. Going down it is worth more
+# patience, since contention may persist until the last step.
+_GIVE_UP_DESCENDING, _GIVE_UP_CLIMBING = 1.3, 1.15
 _HOLD_FACTOR = 30  # a decision stands for this many times as long as it took to reach
 
 
@@ -29,37 +42,79 @@ class _Measurement:
         return 0.25 <= workers <= 1.5 and workers + loop >= 0.75
 
 
+def _shows_contention(usage: Usage) -> bool:
+    """Threads block all the time, and yet do not fill two cores."""
+    blocks_often = usage.sleeps > _CONTENDED_SLEEPS * usage.seconds
+    return blocks_often and usage.cpu_seconds < 1.75 * usage.seconds
+
+
 class Pacer:
-    """Measures all workers, then halves them until that is clearly worse or none is left. It keeps
-    the fastest pace for a while, and starts again."""
+    """Measures one pace after another until one is clearly worse, keeps the fastest for a while,
+    and starts again.
+
+    A search descends from all workers by halves. Once the threads are seen to contend, it climbs
+    from ON_DEMAND instead, and so spends only a few batches at a pace that is too high.
+    """
 
     def __init__(self, workers: int, window: int) -> None:
         self.workers = self.chosen = workers
         self.window = window
         self._hold_seconds = 0.0
+        self.wants_probe = workers >= PROBE_PACE
+        self._alarms_left = _MOST_ALARMS
+        self._contended_seconds = 0.0
+        self._climbs = False
+        self._start_search()
+
+    def probed(self, usage: Usage) -> None:
+        """Takes what the process did at PROBE_PACE, while the training thread slept."""
+        self.wants_probe = False
+        if usage.cpu_seconds < 0.4 * usage.seconds:  # many workers on storage also block often
+            self._alarms_left = 0
+        elif _shows_contention(usage):
+            self._climb()
+
+    def _climb(self) -> None:
+        self._alarms_left -= 1
+        self._hold_seconds = self._contended_seconds = 0.0
+        self._climbs, self.chosen = True, ON_DEMAND
         self._start_search()
 
     def _start_search(self) -> None:
         self._times: dict[int, float] = {}
         self._search_seconds = 0.0
-        self._try(self.workers)
+        if self._climbs:
+            self._try(ON_DEMAND, min(self.window, _SPAN_BATCHES))
+        else:
+            self._try(self.workers, self.window)
 
-    def _try(self, pace: int) -> None:
-        self.pace = pace
+    def _try(self, pace: int, unmeasured: int) -> None:
+        """The first `unmeasured` batches do not count, since they were begun at another pace."""
+        self.pace, self._to_ignore = pace, unmeasured
         self._trial, self._measured = _Measurement(), _Measurement()
-        self.ignore_next_window()
 
-    def ignore_next_window(self) -> None:
-        """Leaves one window of batches unmeasured, since they are made under other conditions."""
-        self._to_ignore = self.window
-
-    def observe(self, seconds: float, worker_cpu: float, loop_cpu: float) -> int:
-        """Takes the time since the last batch and the CPU time spent on it; returns the pace."""
-        if self._hold_seconds > 0:
-            self._hold_seconds -= seconds
+    def observe(self, usage: Usage, worker_cpu: float, loop_cpu: float) -> int:
+        """Takes the usage since the last batch and the CPU time spent on it; returns the pace."""
+        if self._raises_alarm(usage):
+            self._climb()
+        elif self._hold_seconds <= 0:
+            self._measure(usage.seconds, worker_cpu, loop_cpu)
+        else:
+            self._hold_seconds -= usage.seconds
             if self._hold_seconds <= 0:
                 self._start_search()
-            return self.pace
+        return self.pace
+
+    def _raises_alarm(self, usage: Usage) -> bool:
+        """Contention can begin at any time, since threads that share one core have none."""
+        is_climbing = self._climbs and self._hold_seconds <= 0
+        if is_climbing or self.pace == ON_DEMAND or self._alarms_left <= 0:
+            return False
+        contended = _shows_contention(usage)
+        self._contended_seconds = self._contended_seconds + usage.seconds if contended else 0.0
+        return self._contended_seconds >= _CONTENDED_SECONDS
+
+    def _measure(self, seconds: float, worker_cpu: float, loop_cpu: float) -> None:
         self._search_seconds += seconds
         for span in (self._trial,) if self._to_ignore else (self._trial, self._measured):
             span.batches += 1
@@ -67,37 +122,46 @@ class Pacer:
             span.worker_cpu += worker_cpu
             span.loop_cpu += loop_cpu
         self._to_ignore = max(self._to_ignore - 1, 0)
-        span = self._measured
-        # Whole windows, since workers deliver in bursts.
-        if span.seconds >= _SPAN_SECONDS and span.batches % self.window == 0:
+        span, burst = self._measured, min(self.window, _SPAN_BATCHES * max(self.pace, 1))
+        # Workers deliver in bursts, so only whole ones count.
+        if span.seconds >= _SPAN_SECONDS and span.batches % burst == 0:
             self._times[self.pace] = span.seconds / span.batches
-            if self._should_try_fewer():
-                self._try(self.pace // 2)
-            else:
-                self._decide()
+            self._go_on()
         elif self._times and self._has_fallen_behind():
             self._decide()
-        return self.pace
 
-    def _should_try_fewer(self) -> bool:
-        if self.pace == self.workers:
-            return self._measured.could_be_gil_bound()
-        return self.pace != ON_DEMAND and self._times[self.pace] < self._give_up_time()
+    def _go_on(self) -> None:
+        """Tries the next pace, if that is worth it."""
+        is_close = self._times[self.pace] < self._give_up_time()
+        if self._climbs:
+            if is_close and self.pace < self.workers:
+                more = min(max(2 * self.pace, 1), self.workers)
+                return self._try(more, more)
+        elif self.pace == self.workers:
+            if self._measured.could_be_gil_bound():
+                return self._try(self.pace // 2, self.window)
+        elif is_close and self.pace != ON_DEMAND:
+            return self._try(self.pace // 2, self.window)
+        self._decide()
 
     def _has_fallen_behind(self) -> bool:
-        allowed = (self._trial.batches + self.workers) * self._give_up_time() + _SPAN_SECONDS
+        """Allows for the batches that are partly made."""
+        under_way, noise = (self.pace, 0.0) if self._climbs else (self.workers, _SPAN_SECONDS)
+        allowed = (self._trial.batches + under_way) * self._give_up_time() + noise
         return self._trial.seconds > allowed
 
     def _give_up_time(self) -> float:
-        return _GIVE_UP * min(self._times.values())
+        factor = _GIVE_UP_CLIMBING if self._climbs else _GIVE_UP_DESCENDING
+        return factor * min(self._times.values())
 
     def _decide(self) -> None:
-        best = self.workers
-        for pace, seconds in self._times.items():
-            if seconds < _CLEAR_GAIN * self._times[best]:
+        best = max(self._times)
+        for pace in sorted(self._times, reverse=True):
+            if self._times[pace] < _CLEAR_GAIN * self._times[best]:
                 best = pace
-        tried_others = self.pace != self.workers
+        tried_others = self._climbs or self.pace != self.workers
         self.chosen = self.pace = best
+        self._climbs &= best < self.workers
         if tried_others:
             self._hold_seconds = _HOLD_FACTOR * self._search_seconds
         else:  # watching costs nothing

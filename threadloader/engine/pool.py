@@ -241,12 +241,12 @@ class Pool:
         if (task := self._claim(number)) is None:
             return False
         with fork_gate:
-            seconds = task.job.run(task.part, self.workers[number], BaseException)
+            times = task.job.run(task.part, self.workers[number], BaseException)
         with self._lock:
             del self._running[number]
             self._stalled.discard(number)
-            self._last_part_cpu = seconds[1]
-            task.job.record(*seconds)
+            self._last_part_cpu = times.cpu
+            task.job.record(times)
             if not task.job.unfinished and (awaited := self._awaited) and awaited():
                 self._progress.put(None)
             del task  # were this the batch's last holder, freeing it here could call the device

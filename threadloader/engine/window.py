@@ -70,6 +70,11 @@ class Window(Generic[J]):
         self._wait(self.ready, self._jobs[0][0])
         return self.ready()
 
+    def wait_briefly(self, seconds: float) -> None:
+        """Sleeps until the job to deliver next has finished, but for at most `seconds`."""
+        if self._jobs:
+            self._pool.wait(self.ready, seconds)
+
     def remove(self, job: J) -> None:
         entry = next(entry for entry in self._jobs if entry[0] is job)
         self._jobs.remove(entry)

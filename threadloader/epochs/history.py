@@ -55,8 +55,6 @@ class History:
         window = workers * route.settings.prefetch_per_worker if paced else 0
         if self._pacer is None or (self._pacer.workers, self._pacer.window) != (workers, window):
             self._pacer = Pacer(workers, window) if window else None
-        if self._pacer:
-            self._pacer.ignore_next_window()
         return self._pacer
 
     def chosen_pace(self, workers: int) -> int:

@@ -72,10 +72,10 @@ class ThreadIterator(_BaseDataLoaderIter):
         route = choice.route(epoch, choice.catalog)
         group = self._workers_for(route, choice.native_catalog, order.position)
         self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
-        group.pool.set_pace(self._pacer.pace if self._pacer else len(group.workers))
         prefetcher = Prefetcher(route, order, group, self._history.counters)
-        prefetcher.start()
+        prefetcher.start(self._pacer)
         self._history.begin(order)
+        self._timer.restart_reports()
         return prefetcher
 
     def _first_position(self, rank: int, first: bool) -> Position:
@@ -182,7 +182,7 @@ class ThreadIterator(_BaseDataLoaderIter):
             if not self._persistent_workers:
                 self._stop_workers()
             raise StopIteration
-        if self._pacer and not self._order.exhausted:
+        if self._pacer:
             self._group.pool.set_pace(self._timer.report_to(self._pacer))
         return batch
 

@@ -6,7 +6,9 @@ from time import perf_counter
 from typing import Any
 
 from ..engine.jobs import Job, Part
+from ..engine.pacing import PROBE_PACE, PROBE_SECONDS, Pacer
 from ..engine.profiling import profiled
+from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 from ..engine.window import Window
 from ..routes.base import Route, Work
@@ -56,18 +58,26 @@ class Prefetcher:
             group.pool, route.settings.in_order, route.settings.timeout, order.position.next_worker
         )
 
-    def start(self) -> None:
+    def start(self, pacer: Pacer | None) -> None:
         """Starts the epoch on each worker, and submits the first jobs."""
+        pool = self._group.pool
+        pace = pacer.pace if pacer else len(pool.workers)
+        pool.set_pace(PROBE_PACE if pacer and pacer.wants_probe else pace)
         if self._group.detector:
             self._group.detector.start()
         for worker in self._group.workers:
             worker.prepare_pipe(self._route.epoch)
         for job in self._starts:
-            self._group.pool.submit(job)
+            pool.submit(job)
         if not self._settings.threaded:
             self._raise_start_failure()
         self._fill(self._depth)
         self._started = True
+        if pacer and pacer.wants_probe:
+            start = Usage.now()
+            self._window.wait_briefly(PROBE_SECONDS)
+            pacer.probed(Usage.now().since(start))
+            pool.set_pace(pacer.pace)
 
     def next(self) -> Any:
         """Returns the next batch, or END."""

@@ -3,6 +3,7 @@
 from time import perf_counter, thread_time
 
 from ..engine.pacing import Pacer
+from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 
 
@@ -12,21 +13,26 @@ class LoopTimer:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._wait_started = self._wait_ended = perf_counter()
-        self._loop_cpu, self._worker_cpu = thread_time(), counters.worker_cpu
-        self._interval = 0.0
+        self.restart_reports()
+
+    def restart_reports(self) -> None:
+        """Leaves what has happened so far out of the next report."""
+        self._usage, self._loop_cpu = Usage.now(), thread_time()
+        self._worker_cpu = self._counters.worker_cpu
 
     def start_wait(self) -> None:
         self._wait_started = perf_counter()
 
     def end_wait(self) -> None:
         now = perf_counter()
-        self._interval, self._wait_ended = now - self._wait_ended, now
-        self._counters.seconds += self._interval
+        self._counters.seconds += now - self._wait_ended
+        self._wait_ended = now
         self._counters.waited += now - self._wait_started
 
     def report_to(self, pacer: Pacer) -> int:
         """Gives the pacer the times since the last report, and returns its pace."""
-        loop_before, self._loop_cpu = self._loop_cpu, thread_time()
-        workers_before, self._worker_cpu = self._worker_cpu, self._counters.worker_cpu
-        worker_cpu, loop_cpu = self._worker_cpu - workers_before, self._loop_cpu - loop_before
-        return pacer.observe(self._interval, worker_cpu, loop_cpu)
+        usage, loop_cpu, worker_cpu = self._usage, self._loop_cpu, self._worker_cpu
+        self.restart_reports()
+        return pacer.observe(
+            self._usage.since(usage), self._worker_cpu - worker_cpu, self._loop_cpu - loop_cpu
+        )
