@@ -7,7 +7,7 @@ two uses of a block that no event or wait puts in order. None of that depends on
 
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -67,16 +67,25 @@ class Machine:
         self.finished = Counter()
         self.current = 0
         self.default_streams = [Stream(self, 0), Stream(self, 1)]
-        self.current_streams = list(self.default_streams)
+        self._current_streams = defaultdict(self.default_streams.copy)  # by thread
         self.streams = list(self.default_streams)
         self.blocks = []
         self.leases = weakref.WeakKeyDictionary()  # from storage to block
         self._free = deque()
         self._copies_under_way = []
-        self._thread = threading.current_thread()
+        self._admitted = {threading.current_thread()}
+
+    @property
+    def current_streams(self):
+        return self._current_streams[threading.current_thread()]
+
+    def admit_this_thread(self):
+        """For a worker on which the test's own code uses the device."""
+        self._admitted.add(threading.current_thread())
+        self.intercept.__enter__()
 
     def use(self, index=None):
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() not in self._admitted:
             self.faults.append("accelerator call on a worker")
         if index is not None:
             self.contexts.add(index)

@@ -10,6 +10,7 @@ import torch
 from .cuda import CudaTransfer
 from .host import HostMemory
 from .pinned import PinnedMemory
+from .produced import Produced
 from .staging import ImageBuffer, Staging
 from .structure import map_leaves, moves_itself
 from .tensors import lay_out, move, with_type_of
@@ -92,6 +93,8 @@ class Delivery:
 
     def send(self, batch: Any) -> Callable[[], Any]:
         """Starts the transfer. Returns a function that gives the batch when the loop needs it."""
+        if isinstance(batch, Produced):
+            return self._send_produced(batch)
         if self._cuda is not None:
             return self._cuda.send(batch)
         if self._narrows:
@@ -104,6 +107,17 @@ class Delivery:
         if self._pinned is not None:
             batch = self._pinned.pin(batch)
         return lambda: batch
+
+    def _send_produced(self, produced: Produced) -> Callable[[], Any]:
+        if self._cuda is None:
+            return self.send(produced.hand_over())
+        receive_rest = self._cuda.send(produced.batch)  # which starts on host tensors alone
+
+        def receive() -> Any:
+            produced.hand_over()
+            return receive_rest()
+
+        return receive
 
     def close(self) -> None:
         self._host.clear()

@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 
 from ..isolation.current import current
 from .levels import Levels
+from .produced import mark_produced
 from .structure import is_plain_record, map_leaves, moves_itself, pins_itself, shallow_copy
 from .tensors import is_strided, lay_out, strides_of, tensor_on, with_type_of
 
@@ -141,13 +142,14 @@ class Staging:
 
 
 def collate_into(staging: Staging | None, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-    """Calls `collate_fn`. With `staging`, the batch shares no memory with the dataset."""
+    """Calls `collate_fn`. With `staging`, the result is for `Delivery.send` on another thread, and
+    shares no host memory with the dataset."""
     # A collate_fn takes no output argument, but asks torch for shared memory in a worker.
     outer, current.new_storage = current.new_storage, staging.storage if staging else None
     try:
         batch = collate_fn(samples)
         if staging and (collate_fn is not default_collate or staging.wants_copy):
-            return staging.unshare(batch)
-        return batch
+            batch = staging.unshare(batch)
+        return mark_produced(batch) if staging else batch
     finally:
         current.new_storage = outer
