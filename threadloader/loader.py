@@ -15,6 +15,7 @@ from .epochs.iterator import DeferredEpoch, ThreadIterator
 from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
 from .frameworks.base import ControlledLoader
 from .frameworks.lightning_patches import patch_lightning
+from .frameworks.opacus_patches import OpacusHook, patch_opacus
 from .routes.choice import choose_route
 from .routes.explanation import explain
 from .settings import OPTION_NAMES, Options, Settings
@@ -22,7 +23,7 @@ from .settings import OPTION_NAMES, Options, Settings
 T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(ControlledLoader[T_co], AccelerateHook):
+class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
     """torch's DataLoader, with threads in place of worker processes.
 
     It takes all of torch's arguments with their meaning; `multiprocessing_context` is checked and
@@ -80,6 +81,7 @@ class DataLoader(ControlledLoader[T_co], AccelerateHook):
             choose_route(Settings.of(self))  # raises now if there is no native route
         if isolation != "none":
             patch_accelerate()
+            patch_opacus()
         if seed is not None:
             patch_lightning()
 

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tests.integrations.checks import assert_same_as_forked, indices, no_processes, numbers
 from tests.loaders import Samples, forked_loader
@@ -47,6 +48,7 @@ def test_it_holds_inside_the_block_alone_and_nests():
 
 def test_a_plain_call_lasts(monkeypatch):
     monkeypatch.setattr(data.DataLoader, "_get_iterator", data.DataLoader._get_iterator)
+    monkeypatch.setattr(_BaseDataLoaderIter, "__init__", _BaseDataLoaderIter.__init__)
     install()
     assert loads_here(pid_loader())
 
@@ -79,3 +81,16 @@ def test_persistent_workers_start_again_after_a_failed_start():
         with pytest.raises(KeyError):
             list(loader)
         assert indices(loader) == list(range(12))
+
+
+def test_a_loader_with_processes_of_its_own_is_named_and_still_works(recwarn):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    loader = stateful.StatefulDataLoader(numbers(), 4, num_workers=1)
+    with install(), install(), pytest.warns(UserWarning, match="reach.*StatefulDataLoader") as said:
+        assert indices(loader) == list(range(12)) and "_snapshot" in loader.state_dict()
+    assert sum("install()" in str(each.message) for each in said) == 1
+    recwarn.clear()
+    list(loader)
+    with install():
+        list(stateful.StatefulDataLoader(numbers())), list(pid_loader())
+    assert not any("install()" in str(each.message) for each in recwarn)

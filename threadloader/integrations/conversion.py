@@ -1,12 +1,13 @@
 """convert(): a copy of a loader that other code built, on threads."""
 
-from functools import cache
 from typing import Any, TypeVar, overload
 
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..frameworks.accelerate_patches import patch_accelerate
+from ..frameworks.opacus_patches import patch_opacus
+from ..frameworks.subclasses import threaded_subclass
 from ..isolation.kinds import instance_dict, is_instance, package_of, slots_of
 from ..loader import DataLoader
 
@@ -33,6 +34,7 @@ def convert(loader: Any) -> Any:
             f"got {type(loader).__qualname__}"
         )
     patch_accelerate()
+    patch_opacus()
     return converted
 
 
@@ -83,8 +85,8 @@ def _convert_loader(loader: data.DataLoader[Any]) -> DataLoader[Any]:
             raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
         return DataLoader._copy_of(loader, {})
     _require_torchs_iterator(kind)
-    ours: type[DataLoader[Any]] = DataLoader if kind is data.DataLoader else _threaded(kind)
-    twin = ours._copy_of(loader, {})
+    ours = DataLoader if kind is data.DataLoader else threaded_subclass(kind, DataLoader)
+    twin: DataLoader[Any] = ours._copy_of(loader, {})
     for name, value in list(vars(twin).items()):
         if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
             vars(twin)[name] = data.DataLoader.__iter__(twin)
@@ -99,19 +101,3 @@ def _require_torchs_iterator(kind: type) -> None:
                 f"loader cannot be converted: {each.__qualname__}._get_iterator does not go "
                 "through super(), so it starts workers of its own"
             )
-
-
-@cache
-def _threaded(kind: Any) -> Any:
-    """Puts our class between a subclass and torch's, where its super() calls arrive."""
-
-    class Threaded(kind, DataLoader[Any]):
-        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-            return _new_threaded, (kind,), self.__getstate__()
-
-    Threaded.__name__, Threaded.__qualname__ = kind.__name__, kind.__qualname__
-    return Threaded
-
-
-def _new_threaded(kind: type) -> Any:
-    return object.__new__(_threaded(kind))
