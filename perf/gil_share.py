@@ -1,6 +1,7 @@
-"""Measure, with py-spy, the share of one worker's time for which each route holds the GIL.
+"""Measure, with py-spy, for how long each pipeline holds the GIL per sample.
 
-With a share s, the GIL is always taken once 1/s cores are loading.
+One process delivers at most the inverse of that, however many cores it has. torch's processes
+would overtake it on as many cores as they need for that rate, if they scaled perfectly.
 """
 
 import itertools
@@ -10,68 +11,109 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.utils.data import TensorDataset
 from torchvision import transforms
 
+import threadloader
 from perf.arguments import image_run_parser
 from perf.gil import Digits
-from perf.own_dataset import Photos
+from perf.pillow_datasets import DATASETS as PIPELINES
 from perf.recipes import augmented
-from threadloader import DataLoader
 from threadloader.bench.loaders import Repeat
 from threadloader.bench.report import describe_machine, table
 from threadloader.bench.workload import Workload, folder_or_generated
 
-RATE, SECONDS = 1000, 10
-LEAST_CORES = 64  # for the images route
+RATE = 1000
+
+
+def whole_batches(*steps):
+    def make(folder, scratch):
+        workload = Workload(folder, "train", 1, 1, "torchvision")
+        return (augmented(workload, *steps) if steps else workload).dataset()
+
+    return make
+
 
 DATASETS = {
-    "images: crop, flip, normalise": lambda work: work.dataset(),
-    "images with ColorJitter": lambda work: augmented(
-        work, transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)
-    ).dataset(),
-    "images with RandAugment": lambda work: augmented(work, transforms.RandAugment()).dataset(),
-    "arrays: TensorDataset": lambda work: TensorDataset(torch.rand(100_000, 32)),
-    "python: photos with fuse": lambda work: Photos(work, fused=True),
-    "python: photos with Pillow": Photos,
-    "python: own MNIST class": lambda work: Digits(),
+    **{make.__name__: make for make in PIPELINES},
+    "ImageFolder": whole_batches(),
+    "ColorJitter": whole_batches(transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)),
+    "RandAugment": whole_batches(transforms.RandAugment()),
+    "own_mnist": lambda folder, scratch: Digits(),
+}
+MOST_MICROSECONDS = {
+    **dict.fromkeys(["own_dataset", "folder_subclass", "hugging_face"], 200),
+    **{"timm_training": 400, "ColorJitter": 100, "RandAugment": 100},
 }
 
 
-def gil_share(dataset, batch_size: int) -> float:
-    """The training thread's work on the batches counts too."""
-    loader = DataLoader(dataset, batch_size, sampler=Repeat(range(len(dataset))), num_workers=1)
-    batches = iter(loader)
+def start(kind, dataset, batch_size: int):
+    """Batches without end from one worker, which is warm."""
+    options = {"num_workers": 1, "collate_fn": getattr(dataset, "collate_fn", None)}
+    if hasattr(dataset, "__len__"):
+        batches = iter(kind(dataset, batch_size, sampler=Repeat(range(len(dataset))), **options))
+    else:
+        batches = iter(kind(dataset.compose().repeat(), batch_size, **options))
     list(itertools.islice(batches, 3))
-    with tempfile.TemporaryDirectory() as folder:
-        stacks = Path(folder, "stacks")
-        options = f"--gil --idle --nonblocking -f raw -r {RATE} -d {SECONDS} -p {os.getpid()}"
-        command = ["py-spy", "record", *options.split(), "-o", stacks]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
-            while spy.poll() is None:
-                next(batches)
-            counts = re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read())
+    return batches
+
+
+def seconds_per_batch(batches, goes_on: Callable[[], bool]) -> float:
+    began, count = time.perf_counter(), 0
+    while goes_on():
+        next(batches)
+        count += 1
+    return (time.perf_counter() - began) / count
+
+
+def gil_share(batches, seconds: int, stacks: Path) -> tuple[float, float]:
+    """The share of the time for which any thread holds the GIL, and the seconds per batch."""
+    options = f"--gil --idle --nonblocking -f raw -r {RATE} -d {seconds} -p {os.getpid()}"
+    command = ["py-spy", "record", *options.split(), "-o", stacks]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
+        each = seconds_per_batch(batches, lambda: spy.poll() is None)
+        counts = re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read())
     if not counts:
         sys.exit("error: py-spy could not attach to this process; it may need root")
     # A read fails when Python code runs during it, so those count as holding the GIL.
-    return (int(counts[1]) + int(counts[2])) / (RATE * SECONDS)
+    return (int(counts[1]) + int(counts[2])) / (RATE * seconds), each
+
+
+def measure(name: str, folder: Path, scratch: Path, batch_size: int, seconds: int) -> list[float]:
+    """Microseconds per sample: on torch's worker, on ours, and with the GIL."""
+    dataset = DATASETS[name](folder, scratch)
+    batches, end = (
+        start(torch.utils.data.DataLoader, dataset, batch_size),
+        time.time() + seconds / 2,
+    )
+    theirs = seconds_per_batch(batches, lambda: time.time() < end)
+    batches = start(threadloader.DataLoader, dataset, batch_size)
+    share, ours = gil_share(batches, seconds, scratch / "stacks")
+    return [each * 1e6 / batch_size for each in (theirs, ours, share * ours)]
 
 
 def main() -> int:
-    args = image_run_parser("perf.gil_share", __doc__).parse_args()
+    parser = image_run_parser("perf.gil_share", __doc__)
+    parser.add_argument("--only", action="append", choices=DATASETS)
+    parser.add_argument("--seconds", type=int, default=10, help="of sampling, for each pipeline")
+    args = parser.parse_args()
     if not shutil.which("py-spy"):
         sys.exit("error: this needs py-spy: pip install py-spy")
-    with folder_or_generated(args.folder) as folder:
-        workload = Workload(folder, "train", 1, args.batch_size, "torchvision")
-        shares = {
-            name: gil_share(make(workload), args.batch_size) for name, make in DATASETS.items()
-        }
-    rows = [[name, f"{share:.1%}", f"{1 / share:.0f}"] for name, share in shares.items()]
-    print(table(["route", "GIL held", "cores at the cap"], rows), describe_machine(), sep="\n\n")
-    return 0 if next(iter(shares.values())) <= 1 / LEAST_CORES else 1
+    rows = []
+    with folder_or_generated(args.folder) as folder, tempfile.TemporaryDirectory() as scratch:
+        for name in args.only or DATASETS:
+            theirs, ours, gil = measure(name, folder, Path(scratch), args.batch_size, args.seconds)
+            most = MOST_MICROSECONDS.get(name)
+            mark = f"at most {most}" + ": MISSED" * (gil > most) if most else ""
+            times = [f"{each:,.0f} µs" for each in (theirs, ours, gil)]
+            rows.append([name, *times, mark, f"{theirs / gil:.0f}"])
+    header = ["pipeline", "torch", "threadloader", "with the GIL", "required", "cores (computed)"]
+    print(table(header, rows), describe_machine(), sep="\n\n")
+    return any("MISSED" in row[4] for row in rows)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,65 @@
+"""Time datasets written on Pillow beside torch's loader, and see that the batches are the same."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import threadloader
+from perf.arguments import image_run_parser
+from perf.pillow_datasets import DATASETS
+from perf.targets import Scorecard, epoch_seconds
+from threadloader.bench.rounds import alternate, ratios
+from threadloader.bench.workload import folder_or_generated
+
+
+def make_loader(kind, dataset, batch_size: int, workers: int):
+    return kind(
+        dataset,
+        batch_size,
+        shuffle=hasattr(dataset, "__len__"),
+        num_workers=workers,
+        collate_fn=getattr(dataset, "collate_fn", None),
+        generator=torch.Generator().manual_seed(0),
+        persistent_workers=True,
+    )
+
+
+def count_same_samples(theirs, ours) -> int:
+    count = 0
+    for expected, batch in zip(theirs, ours, strict=True):
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+        count += len(tree_leaves(batch)[0]) if ours.collate_fn is not list else len(batch)
+    return count
+
+
+def main() -> int:
+    parser = image_run_parser("perf.pipelines", __doc__)
+    parser.add_argument("--only", action="append", choices=[make.__name__ for make in DATASETS])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.set_defaults(batch_size=16)
+    args = parser.parse_args()
+    card = Scorecard("pipeline", "torch", "threadloader")
+    for make, required in DATASETS.items():
+        if args.only and make.__name__ not in args.only:
+            continue
+        with folder_or_generated(args.folder) as folder, tempfile.TemporaryDirectory() as scratch:
+            dataset = make(folder, Path(scratch))
+            loaders = {
+                name: make_loader(library.DataLoader, dataset, args.batch_size, args.workers)
+                for name, library in {"theirs": torch.utils.data, "ours": threadloader}.items()
+            }
+            count = count_same_samples(**loaders)
+            epochs = {name: partial(epoch_seconds, loader) for name, loader in loaders.items()}
+            seconds = alternate(epochs, args.rounds)
+        rates = [f"{count / median(each):,.0f}/s" for each in seconds.values()]
+        card.add([make.__name__, *rates], ratios(*seconds.values()), required)
+    return card.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
