@@ -30,5 +30,11 @@ def jpeg_size(data: bytes, max_pixels: float, predictable: bool, /) -> tuple[int
 def look_up(levels: Any, table: Any, out: Any, /) -> None:
     """Writes the table's value for each byte of `levels`. All three are contiguous."""
 
+def stat_files(paths: tuple[str, ...], /) -> list[tuple[int, int, int, int] | None]:
+    """For each regular file: its size, its ctime and mtime in nanoseconds, and its inode."""
+
+def read_whole_file(path: str, size: int, /) -> tuple[bytes | None, float]:
+    """The bytes, if it is a readable regular file of that size, and the seconds that it took."""
+
 def instruction_sets() -> list[str]:
     """Those that this processor runs, fastest first."""

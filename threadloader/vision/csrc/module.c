@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "files.h"
 #include "jpeg.h"
 #include "sample.h"
 
@@ -277,6 +278,8 @@ static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},
+    {"stat_files", stat_files, METH_O, NULL},
+    {"read_whole_file", read_whole_file, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

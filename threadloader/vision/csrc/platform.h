@@ -72,6 +72,11 @@ TARGET("xsave") static inline uint32_t cpu_features(void)
 
 #endif
 
+/* What a write to a file, or its replacement, changes. The times count from 1970. */
+typedef struct {
+    unsigned long long size, changed_ns, modified_ns, number;
+} FileVersion;
+
 #ifndef _WIN32
 
 #include <pthread.h>
@@ -111,6 +116,21 @@ static inline int open_regular_file(const char *path, size_t *size)
 }
 #define read_file(file, into, size) read(file, into, size)
 #define close_file(file) close(file)
+
+static inline bool regular_file_version(const char *path, FileVersion *version)
+{
+    struct stat about;
+    if (stat(path, &about) || !S_ISREG(about.st_mode))
+        return false;
+#ifdef __APPLE__
+    struct timespec changed = about.st_ctimespec, modified = about.st_mtimespec;
+#else
+    struct timespec changed = about.st_ctim, modified = about.st_mtim;
+#endif
+    *version = (FileVersion){about.st_size, changed.tv_sec * 1000000000ull + changed.tv_nsec,
+                             modified.tv_sec * 1000000000ull + modified.tv_nsec, about.st_ino};
+    return true;
+}
 
 typedef pthread_once_t Once;
 #define ONCE_INIT PTHREAD_ONCE_INIT
@@ -167,6 +187,26 @@ static inline int open_regular_file(const char *path, size_t *size)
 }
 #define read_file(file, into, size) _read(file, into, (unsigned)min(size, 1u << 30))
 #define close_file(file) _close(file)
+
+static inline bool regular_file_version(const char *path, FileVersion *version)
+{
+    const unsigned long long year_1970 = 116444736000000000; /* in ticks of 100 ns since 1601 */
+    size_t size;
+    int file = open_regular_file(path, &size);
+    if (file < 0)
+        return false;
+    FILE_BASIC_INFO times;
+    BY_HANDLE_FILE_INFORMATION about;
+    HANDLE handle = (HANDLE)_get_osfhandle(file);
+    bool is_known = GetFileInformationByHandleEx(handle, FileBasicInfo, &times, sizeof times) &&
+                    GetFileInformationByHandle(handle, &about);
+    _close(file);
+    if (is_known)
+        *version = (FileVersion){size, (times.ChangeTime.QuadPart - year_1970) * 100,
+                                 (times.LastWriteTime.QuadPart - year_1970) * 100,
+                                 about.nFileIndexLow};
+    return is_known;
+}
 
 typedef INIT_ONCE Once;
 #define ONCE_INIT INIT_ONCE_STATIC_INIT
