@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ..batches.staging import Staging
 from ..engine.jobs import Part
 from ..vision import hooks
-from ..vision.local import reporting
+from ..vision.local import allocating, reporting
+from ..vision.memory import SampleMemory
 from .catalog import Catalog
 from .records import Epoch, Failure, Loaded, Request
 from .worker import Worker
@@ -28,6 +29,7 @@ class Route:
 
     def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
         self.epoch, self.settings, self.catalog = epoch, epoch.settings, catalog
+        self._memory = SampleMemory()
 
     def begin(self, worker: Worker) -> None:
         worker.begin(self.epoch, self.open, reseeds=self.runs_user_code)
@@ -44,7 +46,11 @@ class Route:
         """Wraps a part that runs the dataset's own code, so that the kernel does Pillow's work."""
 
         def run(*arguments: object) -> Loaded:
-            with reporting() as report, hooks.deferred_images(self.settings.defers_images):
+            with (
+                reporting() as report,
+                allocating(self._memory.empty),
+                hooks.deferred_images(self.settings.defers_images),
+            ):
                 loaded = load(*arguments)
                 hooks.finish(loaded.batch)
             loaded.images = report

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import warnings
 from array import array
 from collections.abc import Callable
@@ -75,6 +76,16 @@ class Progress(array):
         return cast(Progress, super().__new__(cls, "d", bytes(32)))
 
 
+class _Unread(threading.local):
+    """For the calls whose progress nobody reads."""
+
+    def __init__(self) -> None:
+        self.progress = Progress()
+
+
+_unread = _Unread()
+
+
 @cache
 def warn_if_missing() -> None:
     if MISSING:
@@ -130,7 +141,7 @@ def render(
         _, height, width, channels = out.shape
     else:
         _, channels, height, width = out.shape
-    progress, limit = progress or Progress(), _pixel_limit() if checks_size else math.inf
+    progress, limit = progress or _unread.progress, _pixel_limit() if checks_size else math.inf
     failures: Failures = []
     for offset, status in _kernel.run(
         *(sources, programs, out, width, height, channels, channels_last, table),

@@ -2,10 +2,12 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import ref
+
+import numpy as np
 
 # What became of a thread's images, for explain(). A key is one of these and a name.
 DECODED, RAN, ASKED = "decoded by", "ran in the kernel", "asked for pixels"
@@ -16,6 +18,7 @@ Report = Counter[tuple[str, str]]
 class _Local(threading.local):
     def __init__(self) -> None:
         self.defers = False  # whether the hooks in Pillow and torchvision act
+        self.empty: Callable[..., np.ndarray] = np.empty  # for the tensors of samples
         self.report: Report = Counter()
         self.views = 0  # positive while most of the recent files were each read more than once
         self.recent: list[ref[Any]] = []  # PIL images that may still be deferred
@@ -35,6 +38,16 @@ def reporting() -> Iterator[Report]:
         yield local.report
     finally:
         local.report = outer
+
+
+@contextmanager
+def allocating(empty: Callable[..., np.ndarray]) -> Iterator[None]:
+    """Takes the memory of this thread's tensors from `empty` meanwhile."""
+    outer, local.empty = local.empty, empty
+    try:
+        yield
+    finally:
+        local.empty = outer
 
 
 @contextmanager

@@ -63,10 +63,10 @@ class LookupTable:
         (width, height), channels = image.size, len(image.mode)
         local.report[RAN, "conversion to a tensor"] += 1
         if self._channels_last:
-            out = np.empty((height, width, channels), self._dtype)
+            out = local.empty((height, width, channels), self._dtype)
             out = image.render(out, True, self.raw).transpose(2, 0, 1)
         else:
-            out = image.render(np.empty((channels, height, width), self._dtype), False, self.raw)
+            out = image.render(local.empty((channels, height, width), self._dtype), False, self.raw)
         tensor = torch.from_numpy(out)
         dtype = self.values.dtype
         return self.as_sample(tensor if dtype in _IN_NUMPY else tensor.view(dtype))

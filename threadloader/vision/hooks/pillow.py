@@ -21,6 +21,7 @@ from ..program import MAX_BLUR_RADIUS, Opcode, encode
 from .diverting import add_shortcut
 from .enhancers import hook_enhancers
 from .files import hook_files
+from .headers import hook_headers
 
 _WHOLE = frozenset({int, np.int64, np.int32, Image.Resampling, Image.Transpose, Image.Transform})
 _REAL = _WHOLE | {float, np.float64, np.float32}
@@ -209,6 +210,7 @@ def hook_pillow() -> None:
         ImageOps.autocontrast: _autocontrast,
         ImageOps.equalize: _equalize,
     }
+    hook_headers()
     hook_files()
     hook_enhancers()
     for function, shortcut in shortcuts.items():

@@ -1,10 +1,11 @@
 """Shortcuts for the functions of torchvision's that would ask a pending image for its pixels."""
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -13,12 +14,15 @@ from ...isolation.patching import once
 from .. import probes
 from ..effects import kinds
 from ..exact import run_exactly
-from ..local import deferring
+from ..local import deferring, local
 from ..lookup import LookupTable, ramp
 from ..pending import derive, pixels_of
 from ..pipeline import as_written
 from ..recognise import is_conversion
 from .diverting import NONE, add_shortcut
+
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 def _module(name: str) -> Any:
@@ -92,6 +96,32 @@ def _to_tensor_table(mode: str, dtype: torch.dtype) -> Any:
     return LookupTable.after(_module("functional").to_tensor, None, mode, keeps_layout=True)
 
 
+def _normalize(
+    tensor: Any = None, mean: Any = None, std: Any = None, inplace: Any = False, **others: Any
+) -> torch.Tensor | None:
+    """The same two operations, without the copy before them and into recycled memory."""
+    if others or inplace or type(tensor) is not torch.Tensor or tensor.dtype != torch.float32:
+        return None
+    if tensor.ndim != 3 or tensor.requires_grad or not tensor.is_cpu or tensor.is_sparse:
+        return None
+    channels, height, width = tensor.shape
+    if tensor.stride() != (height * width, width, 1):
+        return None
+    for values in (mean, std):
+        if type(values) not in (list, tuple) or list(map(type, values)) != [float] * channels:
+            return None
+    if not (operands := _operands(*mean, *std)):
+        return None
+    out = torch.from_numpy(local.empty((channels, height, width), _FLOAT32))
+    return torch.sub(tensor, operands[0], out=out).div_(operands[1])
+
+
+@lru_cache(maxsize=16)
+def _operands(*values: float) -> tuple[torch.Tensor, torch.Tensor] | None:
+    mean, std = torch.tensor(values, dtype=torch.float32, device="cpu").view(2, -1, 1, 1)
+    return (mean, std) if std.all() else None
+
+
 def _adjust_hue(img: Any = None, hue_factor: Any = None, **others: Any) -> Image.Image | None:
     is_plain = not others and type(hue_factor) is float and -0.5 <= hue_factor <= 0.5
     pixels = pixels_of(img) if is_plain and _is_rgb(img) and probes.is_exact("hue") else None
@@ -112,6 +142,7 @@ def _is_rgb(image: Any) -> bool:
 def hook_v1() -> None:
     add_shortcut(_module("transforms").Compose.__call__, _compose)
     add_shortcut(_module("functional").to_tensor, _to_tensor)
+    add_shortcut(_module("_functional_tensor").normalize, _normalize)
     add_shortcut(_module("_functional_pil").adjust_hue, _adjust_hue)
     add_shortcut(_module("_functional_pil").to_grayscale, _to_grayscale)
 

@@ -18,11 +18,17 @@ import torch
 from ...isolation.torch_random import draw
 
 _CPU = torch.device("cpu")
+_DTYPES = torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64
 _UNIFORM, _RANDOM = torch.Tensor.uniform_, torch.Tensor.random_
 
 
 class _Source(threading.local):
     keyed: random.Random | None = None
+
+    @torch.inference_mode(False)
+    def __init__(self) -> None:
+        """Has a tensor of each dtype to draw into."""
+        self.out = {dtype: torch.empty(1, device=_CPU, dtype=dtype) for dtype in _DTYPES}
 
 
 _source = _Source()
@@ -40,14 +46,15 @@ def keyed(seed: int) -> Iterator[None]:
 def uniform(low: float, high: float) -> float:
     if _source.keyed:
         return _source.keyed.uniform(low, high)
-    return draw(_UNIFORM, torch.empty(1, device=_CPU), low, high).item()
+    return draw(_UNIFORM, _source.out[torch.get_default_dtype()], low, high).item()
 
 
 def log_uniform(low: float, high: float) -> float:
     if _source.keyed:
         return math.exp(uniform(math.log(low), math.log(high)))
     # With the logarithms and the exponential in float32, as the result decides roundings.
-    return draw(_UNIFORM, torch.empty(1, device=_CPU), *_logarithms(low, high)).exp_().item()
+    out = _source.out[torch.get_default_dtype()]
+    return draw(_UNIFORM, out, *_logarithms(low, high)).exp_().item()
 
 
 @lru_cache(maxsize=64)
@@ -58,7 +65,7 @@ def _logarithms(low: float, high: float) -> list[float]:
 def up_to(most: int) -> int:
     if _source.keyed:
         return _source.keyed.randint(0, most)
-    return int(draw(_RANDOM, torch.empty(1, device=_CPU, dtype=torch.int64), 0, most + 1).item())
+    return int(draw(_RANDOM, _source.out[torch.int64], 0, most + 1).item())
 
 
 def chance(p: float, or_equal: bool = False) -> bool:
