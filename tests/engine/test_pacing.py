@@ -73,6 +73,17 @@ def test_contention_is_accepted_where_it_is_still_fastest(seconds, best):
     assert pacer.chosen == best and spent[best] > 0.85 * spent.total()
 
 
+def test_a_slow_spell_at_one_worker_does_not_hide_that_more_are_faster():
+    (pacer := Pacer(4, 8)).probed(Usage(0.02, 0.026, sleeps=400))
+    simulate(pacer, times(0.01, 0.02, 0.048, 0.04), batches=100)
+    assert pacer.chosen == 4
+
+
+def test_lifting_ends_a_climb():
+    (pacer := Pacer(4, 8)).probed(Usage(0.02, 0.026, sleeps=400))
+    assert (pacer.pace, pacer.lift(), pacer.chosen) == (ON_DEMAND, 4, 4)
+
+
 def test_many_workers_that_block_on_storage_are_not_taken_to_contend():
     (pacer := Pacer(32, 64)).probed(Usage(0.025, 0.002, sleeps=4))
     assert list(simulate(pacer, {32: 0.001}, cores=0.5, sleeps=20_000)) == [32]

@@ -13,6 +13,10 @@ ON_DEMAND = 0  # the pace of one worker that runs only while the training loop w
 
 PROBE_PACE, PROBE_SECONDS = 2, 0.025  # how a loader's first epoch starts
 
+# Workers that spend this share of their time in the kernel gain from one another. Trying fewer
+# would cost them speed, and on a busy machine it could even seem to help.
+NATIVE_SHARE = 1 / 3
+
 # Threads that pass the GIL back and forth between tiny native calls block at least this often in
 # a second. Those that decode photos block a few hundred times.
 _CONTENDED_SLEEPS = 3000
@@ -74,6 +78,12 @@ class Pacer:
         elif _shows_contention(usage):
             self._climb()
 
+    def lift(self) -> int:
+        """Lets all workers run, and returns that pace."""
+        self._climbs, self.chosen, self._hold_seconds = False, self.workers, 0.0
+        self._start_search()
+        return self.pace
+
     def _climb(self) -> None:
         self._alarms_left -= 1
         self._hold_seconds = self._contended_seconds = 0.0
@@ -134,7 +144,8 @@ class Pacer:
         """Tries the next pace, if that is worth it."""
         is_close = self._times[self.pace] < self._give_up_time()
         if self._climbs:
-            if is_close and self.pace < self.workers:
+            # One worker is about as fast as ON_DEMAND, so noise must not hide the gain of two.
+            if (is_close or self.pace == 1) and self.pace < self.workers:
                 more = min(max(2 * self.pace, 1), self.workers)
                 return self._try(more, more)
         elif self.pace == self.workers:

@@ -80,6 +80,7 @@ class Counters:
     waited: float = 0.0
     worker_busy: float = 0.0
     worker_cpu: float = 0.0
+    kernel_seconds: float = 0.0  # the part of `worker_busy` that deferred images took
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
     images: Counter[tuple[str, str]] = field(default_factory=Counter)  # of the latest epoch alone

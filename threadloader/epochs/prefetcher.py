@@ -154,6 +154,7 @@ class Prefetcher:
             self._window.retire(request.worker)
         counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
         counters.images.update(loaded.images)
+        counters.kernel_seconds += loaded.kernel_seconds
         if self._group.detector and self._taken.bit_count() == 1:  # ever more rarely
             self._group.detector.check(is_last=False)
         return loaded

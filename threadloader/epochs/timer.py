@@ -2,7 +2,7 @@
 
 from time import perf_counter, thread_time
 
-from ..engine.pacing import Pacer
+from ..engine.pacing import NATIVE_SHARE, Pacer
 from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 
@@ -33,6 +33,8 @@ class LoopTimer:
         """Gives the pacer the times since the last report, and returns its pace."""
         usage, loop_cpu, worker_cpu = self._usage, self._loop_cpu, self._worker_cpu
         self.restart_reports()
+        if self._counters.kernel_seconds > NATIVE_SHARE * self._counters.worker_busy:
+            return pacer.lift()
         return pacer.observe(
             self._usage.since(usage), self._worker_cpu - worker_cpu, self._loop_cpu - loop_cpu
         )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..batches.staging import Staging
 from ..engine.jobs import Part
-from ..vision import hooks
+from ..vision import hooks, kernel
 from ..vision.local import allocating, reporting
 from ..vision.memory import SampleMemory
 from .catalog import Catalog
@@ -46,6 +46,7 @@ class Route:
         """Wraps a part that runs the dataset's own code, so that the kernel does Pillow's work."""
 
         def run(*arguments: object) -> Loaded:
+            start = kernel.seconds_spent()
             with (
                 reporting() as report,
                 allocating(self._memory.empty),
@@ -53,7 +54,7 @@ class Route:
             ):
                 loaded = load(*arguments)
                 hooks.finish(loaded.batch)
-            loaded.images = report
+            loaded.images, loaded.kernel_seconds = report, kernel.seconds_spent() - start
             return loaded
 
         return run

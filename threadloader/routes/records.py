@@ -46,6 +46,7 @@ class Loaded:
     stream_ended: bool = False  # this worker's stream has nothing after this
     stream_state: dict[str, Any] | None = None
     images: Report = field(default_factory=Report)  # what became of them, for explain()
+    kernel_seconds: float = 0.0  # that deferred images took
 
     @property
     def has_batch(self) -> bool:

@@ -70,13 +70,12 @@ def _run_chain(value: Any, chain: Any) -> Any:
 
 def _action_for(step: Step, mode: str, table: LookupTable | None) -> Action:
     kind = type(step)
-    known = local.stages.get(kind)
-    if known is None:
+    if kind not in local.stages:
         if not (known_name(step) or is_conversion(step)):
             return _run_as_written
         methods = attrgetter(*(name for name in BEHAVIOUR if hasattr(kind, name)))
-        known = local.stages[kind] = methods, []
-    methods, entries = known
+        local.stages[kind] = methods, []
+    methods, entries = local.stages[kind]
     context, settings = (methods(kind), mode, table, torch.get_default_dtype()), step.__dict__
     for entry in entries:
         try:

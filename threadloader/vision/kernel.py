@@ -76,14 +76,19 @@ class Progress(array):
         return cast(Progress, super().__new__(cls, "d", bytes(32)))
 
 
-class _Unread(threading.local):
-    """For the calls whose progress nobody reads."""
+class _Thread(threading.local):
+    """Has the progress of this thread's calls that bring none of their own."""
 
     def __init__(self) -> None:
         self.progress = Progress()
 
 
-_unread = _Unread()
+_thread = _Thread()
+
+
+def seconds_spent() -> float:
+    """A running total of those calls, which is time without the GIL."""
+    return _thread.progress[Progress.DECODE] + _thread.progress[Progress.TRANSFORM]
 
 
 @cache
@@ -141,7 +146,7 @@ def render(
         _, height, width, channels = out.shape
     else:
         _, channels, height, width = out.shape
-    progress, limit = progress or _unread.progress, _pixel_limit() if checks_size else math.inf
+    progress, limit = progress or _thread.progress, _pixel_limit() if checks_size else math.inf
     failures: Failures = []
     for offset, status in _kernel.run(
         *(sources, programs, out, width, height, channels, channels_last, table),

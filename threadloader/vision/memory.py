@@ -13,7 +13,7 @@ import numpy as np
 _SMALL_BYTES = 128 << 10  # malloc recycles these by itself
 
 
-class _Lease(ref):  # type: ignore[type-arg]
+class _Lease(ref):
     """A weak reference to an array that is in use, with the block that it lies in."""
 
     __slots__ = ("block",)

@@ -21,7 +21,6 @@ from ..pipeline import as_written
 from ..recognise import is_conversion
 from .diverting import NONE, add_shortcut
 
-
 _FLOAT32 = np.dtype(np.float32)
 
 
