@@ -1,7 +1,10 @@
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import s3
 
 settings.register_profile(
     "seeded",
@@ -25,3 +28,16 @@ def shared_data():
         return SHARED_DATA / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    """A real S3 server, with a bucket named `data`."""
+    pytest.importorskip("s3fs")
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on the PATH; .ci/run installs it")
+    with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as endpoint, pytest.MonkeyPatch.context() as m:
+        for name, value in s3.environment(endpoint).items():
+            m.setenv(name, value)
+        s3.client(endpoint).mkdir("data")
+        yield endpoint

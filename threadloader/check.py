@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from .datasets.listing import EXTENSIONS, images_under
+from .datasets.listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .datasets.samples import Samples
+from .datasets.storage import Storage, is_url
 from .vision import decoding
 
 _QUEUED_PER_WORKER = 16
@@ -49,11 +50,14 @@ class Summary:
 
 def check(folder: str, workers: int) -> bool:
     """Prints each bad file with its reason, then a summary. Returns whether all files are good."""
-    samples = Samples((prefix, 0, names) for prefix, names in images_under(folder))
+    storage = Storage(folder) if is_url(folder) else None
+    tree = RemoteTree(storage) if storage else LocalTree(folder)
+    samples = Samples((prefix, 0, names) for prefix, names in images_under(tree))
     if not samples:
-        raise FileNotFoundError(f"no file under {folder} ends in {', '.join(EXTENSIONS)}")
+        raise FileNotFoundError(f"no file under {tree.root} ends in {', '.join(EXTENSIONS)}")
     summary = Summary()
-    results = tqdm(_inspect_all(samples, workers), total=len(samples), unit="file", leave=False)
+    inspected = _inspect_all(samples, storage, workers)
+    results = tqdm(inspected, total=len(samples), unit="file", leave=False)
     for result, (path, _) in zip(results, samples, strict=True):
         if isinstance(result, ImageInfo):
             summary.add(result)
@@ -64,12 +68,14 @@ def check(folder: str, workers: int) -> bool:
     return not summary.bad
 
 
-def _inspect_all(samples: Samples, workers: int) -> Iterator[ImageInfo | str]:
+def _inspect_all(
+    samples: Samples, storage: Storage | None, workers: int
+) -> Iterator[ImageInfo | str]:
     pool = ThreadPoolExecutor(workers)
     window: deque[Future[ImageInfo | str]] = deque()
     try:
         for path, _ in samples:
-            window.append(pool.submit(_inspect, path))
+            window.append(pool.submit(_inspect, path, storage))
             if len(window) > workers * _QUEUED_PER_WORKER:
                 yield window.popleft().result()
         yield from (future.result() for future in window)
@@ -77,12 +83,12 @@ def _inspect_all(samples: Samples, workers: int) -> Iterator[ImageInfo | str]:
         pool.shutdown(cancel_futures=True)
 
 
-def _inspect(path: str) -> ImageInfo | str:
+def _inspect(path: str, storage: Storage | None) -> ImageInfo | str:
     """Describes the image, or returns why the file is bad."""
     if os.path.exists(path) and not os.path.isfile(path):
         return "it is not a regular file"  # reading a pipe could wait for ever
     try:
-        data = decoding.read(path, path)
+        data = storage.fetch(path) if storage else decoding.read(path, path)
         size = decoding.decode(data, path).size
         return ImageInfo(decoding.identify(data, path), size, len(data))
     except Exception as error:

@@ -37,8 +37,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--seconds", type=_duration, default=1.5, help="length of one timing (default: 1.5)")
 
     check = command("check", _check, "decode every image in a folder and list the bad ones")
-    check.add_argument("folder", metavar="FOLDER", help="searched with all its subfolders")
-    check.add_argument("--workers", type=_count, help="threads (default: one per CPU)")
+    check.add_argument("folder", metavar="FOLDER", help="a path or an fsspec URL, with subfolders")
+    check.add_argument(
+        "--workers", type=_count, help="threads (default: one per CPU; 32 for a URL)"
+    )
 
     run = command("run", _run, "run a script with every torch DataLoader on threads")
     run.usage = f"{PROGRAM} run [-h] SCRIPT [ARGS ...]"
@@ -62,11 +64,13 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     from .check import check
+    from .datasets.storage import is_url
     from .engine.cores import usable_cpus
 
+    workers = arguments.workers or (32 if is_url(arguments.folder) else usable_cpus())
     try:
-        return 0 if check(arguments.folder, arguments.workers or usable_cpus()) else 1
-    except OSError as error:
+        return 0 if check(arguments.folder, workers) else 1
+    except (OSError, ImportError) as error:
         print(f"{PROGRAM} check: error: {error}", file=sys.stderr)
         return 2
 

@@ -1,14 +1,15 @@
 """Images in one folder per class."""
 
 import os
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from ..vision import decoding
-from .listing import EXTENSIONS, images_under, subfolders
+from .listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .samples import Sample, Samples
+from .storage import Storage, is_url
 
 _MOST_CLASSES_NAMED = 10
 
@@ -20,7 +21,11 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
     switches belong. `exif_orientation` turns each picture upright as its metadata says.
     `reduced_decode` lets a threadloader DataLoader decode a large JPEG at 1/2, 1/4 or 1/8 of its
     size where the transform shrinks it anyway, which is faster and changes pixels slightly.
+
+    `root` may be any fsspec URL, such as "s3://bucket/train". `storage_options` go to fsspec.
     """
+
+    _storage: Storage | None = None  # of a URL
 
     def __init__(
         self,
@@ -33,12 +38,18 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         *,
         exif_orientation: bool = False,
         reduced_decode: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if loader is not None and (exif_orientation or reduced_decode):
             raise ValueError(
                 "exif_orientation and reduced_decode are settings of the built-in decoder, "
                 "so they cannot be combined with loader"
             )
+        if is_url(root):
+            self._storage = Storage(str(root), storage_options)
+            root = self._storage.name
+        elif storage_options and not str(root).startswith("file://"):
+            raise ValueError(f"storage_options need a URL as a str, and root is {root!r}")
         self.root = os.path.expanduser(root) if isinstance(root, str) else root
         self.transform = transform
         self.target_transform = target_transform
@@ -55,10 +66,12 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         self, is_valid_file: Callable[[str], bool] | None, allow_empty: bool
     ) -> Iterator[tuple[str, int, list[str]]]:
         """Yields folder by folder, to hold few names at once. Fills `classes` and `targets`."""
-        root, empty = os.path.expanduser(self.root), []
-        for name in subfolders(root):
+        storage, empty = self._storage, []
+        tree = RemoteTree(storage) if storage else LocalTree(os.path.expanduser(self.root))
+        root = tree.root
+        for name in tree.subfolders():
             label, count_before = len(self.classes), len(self.targets)
-            for prefix, files in images_under(root, name, is_valid_file):
+            for prefix, files in images_under(tree, name, is_valid_file):
                 self.targets += [label] * len(files)
                 yield prefix, label, files
             if len(self.targets) == count_before:
@@ -82,7 +95,8 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         path, target = self.samples[index]
         if self.loader is None:
             name = f"{path} (index {index})"
-            image = decoding.decode(decoding.read(path, name), name, self.exif_orientation)
+            data = self._storage.fetch(path) if self._storage else decoding.read(path, name)
+            image = decoding.decode(data, name, self.exif_orientation)
         else:
             image = self.loader(path)
         if self.transform is not None:

@@ -1,7 +1,9 @@
 """Finds the image files under a folder, in torchvision's order."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+from .storage import Storage
 
 TORCHVISION_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 EXTENSIONS = (*TORCHVISION_EXTENSIONS, ".avif", ".gif", ".jfif", ".jpe", ".mpo")
@@ -11,26 +13,59 @@ _IGNORED_FOLDERS = frozenset({".ipynb_checkpoints", "__MACOSX", ".AppleDouble", 
 
 # The real paths of the folders that a walk came through, each with its final separator.
 Ancestors = tuple[str, ...]
+Folders = Iterable[tuple[str, list[str]]]  # each one's path with the final separator, and its files
 
 
-def subfolders(root: str) -> list[str]:
-    return sorted(name for name, _ in _scan(root, (_real(root),))[1])
+class LocalTree:
+    """Scans folders as they are asked for."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root.removeprefix("file://")
+
+    def subfolders(self) -> list[str]:
+        return sorted(name for name, _ in _scan(self.root, (_real(self.root),))[1])
+
+    def folders_under(self, subfolder: str) -> Folders:
+        top = os.path.join(self.root, subfolder)
+        found = []
+        pending: list[tuple[str, Ancestors]] = [(top, (_real(self.root), _real(top)))]
+        while pending:
+            folder, ancestors = pending.pop()
+            files, children = _scan(folder, ancestors)
+            pending += [(os.path.join(folder, name), (*ancestors, real)) for name, real in children]
+            found.append((folder, files))
+        return [(os.path.join(folder, ""), files) for folder, files in sorted(found)]
+
+
+class RemoteTree:
+    """Answers from one listing of everything, since each request is slow."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.root, self._prefix = storage.name, storage.prefix
+        self._files: dict[str, dict[str, list[str]]] = {}  # by subfolder of the root, and folder
+        for path in storage.paths():
+            *folders, name = path.split("/")
+            if not any(each in _IGNORED_FOLDERS or each.startswith("._") for each in folders):
+                subfolder = self._files.setdefault(folders[0] if folders else "", {})
+                if name and not name.startswith("._"):
+                    subfolder.setdefault("/".join(folders), []).append(name)
+
+    def subfolders(self) -> list[str]:
+        return sorted(self._files.keys() - {""})
+
+    def folders_under(self, subfolder: str) -> Folders:
+        groups = [self._files[subfolder]] if subfolder else self._files.values()
+        found = sorted(each for group in groups for each in group.items())
+        return [(self._prefix + folder + "/" * bool(folder), files) for folder, files in found]
 
 
 def images_under(
-    root: str, subfolder: str = "", is_valid_file: Callable[[str], bool] | None = None
+    tree: LocalTree | RemoteTree,
+    subfolder: str = "",
+    is_valid_file: Callable[[str], bool] | None = None,
 ) -> Iterator[tuple[str, list[str]]]:
     """Yields each folder that has images: its path with the final separator, and their names."""
-    top = os.path.join(root, subfolder)
-    found = []
-    pending: list[tuple[str, Ancestors]] = [(top, (_real(root), _real(top)))]
-    while pending:
-        folder, ancestors = pending.pop()
-        files, children = _scan(folder, ancestors)
-        pending += [(os.path.join(folder, name), (*ancestors, real)) for name, real in children]
-        found.append((folder, files))
-    for folder, files in sorted(found):
-        prefix = os.path.join(folder, "")
+    for prefix, files in tree.folders_under(subfolder):
         files.sort()
         if is_valid_file is None:
             names = [name for name in files if name.lower().endswith(EXTENSIONS)]

@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import groupby
+from time import perf_counter
 
 from ..engine.profiling import profiled
 from ..vision.kernel import Progress
@@ -9,7 +10,7 @@ from ..vision.local import BY_KERNEL, DECODED, reporting
 from .base import Work
 from .batched import Batch, BatchedRoute, Fill, Filled
 from .recognition import InnerDataset
-from .records import Request
+from .records import Failure, Request
 from .worker import Worker
 
 # Small enough that several workers share the first batch and the last, and that a stop is prompt.
@@ -59,8 +60,31 @@ class ImagesRoute(BatchedRoute):
         batch: Batch,
     ) -> Filled:
         with profiled("images"), reporting() as report:
-            failures, progress = self._write_rows(worker, batch, inner, at, paths)
+            if inner.storage:
+                failures, progress = self._write_downloads(worker, batch, inner, at, paths)
+            else:
+                failures, progress = self._write_rows(worker, batch, inner, at, paths)
         by_pillow = sum(report[key] for key in report if key[0] == DECODED and key != BY_KERNEL)
         report[BY_KERNEL] = max(len(paths) - len(failures) - by_pillow, 0)
         seconds = {stage: progress[slot] for stage, slot in _STAGES.items()}
         return Filled(failures, seconds, images=report)
+
+    def _write_downloads(
+        self, worker: Worker, batch: Batch, inner: InnerDataset, at: int, urls: list[str]
+    ) -> tuple[list[Failure], Progress]:
+        """As `_write_rows`, for files in object storage."""
+        assert inner.storage is not None
+        files, lost, index, start = [], {}, None, perf_counter()
+        worker.activity = lambda: f"downloading {self.catalog.name_of(index)}"
+        for row, url in enumerate(urls, at):
+            worker.check_stopping()
+            index = batch.request.indices[row]
+            try:
+                files.append(inner.storage.fetch(url))
+            except Exception as error:
+                lost[row] = self._skip_or_raise(row, index, error)
+                files.append(b"")  # keeps the row's place, and fails at once
+        seconds = perf_counter() - start
+        failures, progress = self._write_rows(worker, batch, inner, at, files)
+        progress[Progress.READ] += seconds
+        return [lost.get(each.offset, each) for each in failures], progress

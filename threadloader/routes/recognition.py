@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from ..datasets.storage import Storage
 from ..vision import kernel
 from ..vision.batch import BatchWriter
 from ..vision.decoding import Options
@@ -62,6 +63,12 @@ class InnerDataset:
     def target_transform(self) -> Any:
         return self.dataset.target_transform if self.has_images else None
 
+    @property
+    def storage(self) -> Storage | None:
+        """Where its files are, if that is a URL."""
+        storage = getattr(self.dataset, "_storage", None)
+        return storage if isinstance(storage, Storage) else None
+
     @cached_property
     def writer(self) -> BatchWriter:
         """Writes this dataset's images straight into a batch. Raises NotNative if nothing can."""
@@ -82,6 +89,7 @@ class InnerDataset:
             return self.dataset[index]
         source, target = self.record(index)
         name = name_sample(outer_index, source if self.pixels is None else None)
+        source = self.storage.fetch(source) if self.storage else source
         image = open_image(source, self.options, name)
         image = as_written(run_exactly([self.dataset.transform], image))
         return image, target if self.target_transform is None else self.target_transform(target)
