@@ -8,6 +8,7 @@ import threading
 import time
 from collections import UserList
 from collections.abc import Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,29 @@ def assert_matches_fork(make, epochs=2, stop_after=None, **options):
         return seen, draw(None, 0)
 
     assert_same(run(DataLoader), run(forked_loader))
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    """Inside a default process group whose other ranks are only imagined."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    hook = sys.excepthook  # which each group wraps
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+        sys.excepthook = hook
+
+
+def on_ranks(ranks, function):
+    """Calls `function()` as each rank in turn."""
+    results = []
+    for rank in range(ranks):
+        with as_rank(rank, ranks):
+            results.append(function())
+    return results
 
 
 def worker_threads():

@@ -12,6 +12,7 @@ from .engine.cores import automatic_workers
 from .engine.statistics import Stats
 from .epochs import state
 from .epochs.iterator import DeferredEpoch, ThreadIterator
+from .epochs.sharding import install_samplers
 from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
 from .frameworks.base import ControlledLoader
 from .frameworks.lightning_patches import patch_lightning
@@ -39,6 +40,8 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         on_error: "skip" leaves a failing sample out of its batch and logs it.
         isolation: "auto" gives each worker a copy of the dataset that shares its bulk data, "deep"
             a `copy.deepcopy`, and "none" the dataset itself, with nothing patched.
+        shard: divides a map-style dataset among the ranks of the default process group, so that
+            each sample comes exactly once an epoch.
     """
 
     def __init__(
@@ -67,6 +70,7 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         seed: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         isolation: Literal["auto", "deep", "none"] = "auto",
+        shard: bool = False,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         if num_workers == "auto":
@@ -77,13 +81,14 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         options = Options(**{name: arguments.pop(name) for name in OPTION_NAMES})
         super().__init__(arguments.pop("dataset"), **arguments)
         self._store_options(vars(options))
+        if shard:
+            install_samplers(self, arguments)
         if native:
             choose_route(Settings.of(self))  # raises now if there is no native route
         if isolation != "none":
             patch_accelerate()
             patch_opacus()
-        if seed is not None:
-            patch_lightning()
+        patch_lightning()
 
     def _store_options(self, options: Mapping[str, Any]) -> None:
         """Keeps the options under a private name, since a subclass may use theirs for itself.
@@ -98,6 +103,8 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
     def __setattr__(self, name: str, value: Any) -> None:
         """`loader.seed = 3` changes the option. In a subclass it sets an ordinary attribute."""
         if name in OPTION_NAMES and type(self) is DataLoader:
+            if name == "shard":  # it decides the samplers, which torch does not let change either
+                raise ValueError("shard cannot be set after the DataLoader is initialized")
             self._threadloader_options = self._threadloader_options | {name: value}
         super().__setattr__(name, value)
 
@@ -123,6 +130,10 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
                 return iterator
         return DeferredEpoch(super().__iter__, self._index_sampler)  # type: ignore[return-value]
 
+    def __len__(self) -> int:
+        patch_lightning()  # for a loader built before its import: it asks this, and then resumes
+        return super().__len__()
+
     def _get_iterator(self) -> ThreadIterator:
         return ThreadIterator(self, self._epoch_control)
 
@@ -146,9 +157,13 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         """Returns the position after the last batch that the latest iterator delivered."""
         return state.save(Settings.of(self), self._epoch_control.history)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Makes the next iter() go on from there. Raises ValueError if the state does not fit."""
-        self._epoch_control.history.restore(*state.load(Settings.of(self), state_dict))
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Makes the next iter() go on from there, also with other ranks or another batch size.
+
+        If it cannot give exactly the remaining samples, it raises ValueError, or with
+        `strict=False` warns and starts that epoch again.
+        """
+        state.load(Settings.of(self), self._epoch_control, state_dict, strict)
 
     def close(self) -> None:
         """Ends the threads and frees the buffers. A later iter() starts new ones."""

@@ -15,6 +15,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "native": (None, True, False),
     "on_error": ("raise", "skip"),
     "isolation": ISOLATIONS,
+    "shard": (False, True),
 }
 
 
@@ -33,6 +34,7 @@ class Options:
     seed: int | None = None
     on_error: str = "raise"
     isolation: str = "auto"
+    shard: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -78,6 +80,8 @@ class Settings(Options):
         names = {each.name for each in fields(cls)} - {*OPTION_NAMES, "index_sampler", "batched"}
         values = {name: getattr(loader, name) for name in names}
         values |= getattr(loader, "_threadloader_options", {})
+        if values.get("shard"):  # one rank's state must tell what all of them have delivered
+            values["in_order"] = True
         return cls(**values, index_sampler=loader._index_sampler, batched=loader._auto_collation)
 
     @property

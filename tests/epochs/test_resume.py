@@ -316,7 +316,7 @@ def test_a_stateful_stream_is_not_replayed():
     "change, reason",
     [
         ({"dataset": Samples(9)}, "dataset_length was 8 and is 9"),
-        ({"batch_size": 3}, "batch_size"),
+        ({"batch_size": None}, "batch_size"),
         ({"shuffle": False}, "sampler"),
         ({"seed": 2}, "seed"),
         ({"drop_last": True}, "drop_last"),
@@ -334,7 +334,7 @@ def test_other_refusals():
     state = loader.state_dict()
     for wrong, reason in [
         ({}, "no version"),
-        (state | {"version": 2}, "upgrade"),
+        (state | {"version": 3}, "upgrade"),
         ({"version": 1}, "damaged"),
         (DataLoader(Shards([4])).state_dict(), "num_workers"),
     ]:

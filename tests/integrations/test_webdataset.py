@@ -62,3 +62,31 @@ def test_tar_shards_resume_by_replay(shards):
         seen = labels(islice(loader, 2))
         resumed.load_state_dict(loader.state_dict())
         assert sorted(seen + labels(resumed)) == list(range(18))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda shards: webdataset.WebDataset(shards, shardshuffle=3),
+        lambda shards: webdataset.WebDataset(shards, shardshuffle=False).shuffle(4),
+        lambda shards: webdataset.WebDataset(shards, shardshuffle=False, resampled=True),
+    ],
+)
+def test_a_shuffle_that_the_seed_does_not_reach_warns_at_iter(shards, make):
+    with pytest.warns(UserWarning, match="seed= and detshuffle=True"):
+        iter(DataLoader(make(shards), None, seed=0))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_remedy_in_that_warning_works(shards):
+    def make():
+        samples = webdataset.WebDataset(shards, shardshuffle=3, detshuffle=True, seed=1)
+        samples = samples.shuffle(4, seed=2).decode("torchrgb").to_tuple("jpg", "cls")
+        return DataLoader(samples, 4, num_workers=2, seed=0)
+
+    loader, resumed = make(), make()
+    labels(loader)
+    seen = labels(islice(batches := iter(loader), 2))
+    resumed.load_state_dict(loader.state_dict())
+    rest = labels(resumed)
+    assert rest == labels(batches) and sorted(seen + rest) == list(range(18))

@@ -22,6 +22,7 @@ class EpochControl:
     seed_ranks: SeedRanks | None = None  # None: this process's own rank
     batches_to_skip: int = 0  # left out at the start of each epoch; the rest keep their numbers
     starts_late: bool = False  # the next epoch starts at its first next(), and not at iter()
+    refitted: bool = False  # the state that was loaded last counted its batches differently
 
     def set_next_epoch(self, number: int, forward_only: bool = False) -> None:
         if not forward_only or number > self.history.epochs_begun:

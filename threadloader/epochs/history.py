@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 import weakref
 from typing import Any
 
@@ -17,9 +18,13 @@ from .position import Position
 class History:
     """A loader's epoch count, position and statistics, with the buffers and pacer it reuses."""
 
-    def __init__(self, epochs_begun: int = 0, saved: Position | None = None) -> None:
+    def __init__(
+        self, epochs_begun: int = 0, saved: Position | None = None, strict: bool | None = None
+    ) -> None:
         self.epochs_begun = epochs_begun
         self.saved = saved  # where the next iter() resumes
+        self.strict = strict  # as given to load_state_dict; None if no state has been loaded
+        self.warned: set[str] = set()
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self._order: Order | None = None  # of the latest iter()
@@ -29,7 +34,7 @@ class History:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a loader has no threads or buffers, and starts where the original would."""
-        return History, (self.epochs_begun, copy.deepcopy(self.saved))
+        return History, (self.epochs_begun, copy.deepcopy(self.saved), self.strict)
 
     @property
     def position(self) -> Position | None:
@@ -37,6 +42,11 @@ class History:
 
     def restore(self, epochs_begun: int, position: Position | None) -> None:
         self.epochs_begun, self.saved, self._order = epochs_begun, position, None
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def begin(self, order: Order) -> None:
         self.epochs_begun, self.saved, self._order = order.position.epoch + 1, None, order

@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -21,7 +20,10 @@ from .control import EpochControl, SeedRanks
 from .order import Order, draw_base_seed
 from .position import Position, rank_and_world_size
 from .prefetcher import END, Prefetcher
+from .sharded_order import ShardedOrder, shard_sampler_of
+from .state import STRICT_ADVICE, start_again
 from .timer import LoopTimer
+from .traps import warn_of_traps
 from .workers import WorkerGroup
 
 
@@ -51,22 +53,44 @@ class ThreadIterator(_BaseDataLoaderIter):
         try:
             if self._prefetcher is not None:
                 self._prefetcher.drain()
-            # A resumed run has restored the program's generators to the middle of the epoch.
-            with keeping_global_states() if resumes else nullcontext():
-                self._prefetcher = self._start_epoch(loader, first_iter)
-            self.resumed_at_end = resumes and self._prefetcher.is_empty()
+            self.resumed_at_end = False
+            if not (resumes and self._resume(loader, first_iter)):
+                self._prefetcher = self._start_epoch(loader, first_iter or resumes)
         except BaseException:
             self.close()
             raise
         finally:
             self._timer.end_wait()
 
+    def _resume(self, loader: DataLoader[Any], first: bool) -> bool:
+        """Starts at the saved position. False if that fails and `strict=False` lets it."""
+        saved, strict = self._history.saved, self._history.strict
+        assert saved is not None
+        try:
+            # A resumed run has restored the program's generators to the middle of the epoch.
+            with keeping_global_states():
+                self._prefetcher = self._start_epoch(loader, first)
+            if saved.streams and not strict:
+                self._prefetcher.confirm_start()
+        except Exception as error:
+            if strict:
+                error.add_note(f"Raised while resuming. {STRICT_ADVICE}")
+                raise
+            self._stop_workers()
+            self._group = self._prefetcher = None
+            start_again(Settings.of(loader), self._history, saved, str(error))
+            return False
+        # Under shard=True a rank may have nothing left while the others do.
+        self.resumed_at_end = saved.order_key is None and self._prefetcher.is_empty()
+        return True
+
     def _start_epoch(self, loader: DataLoader[Any], first: bool) -> Prefetcher:
         """Sets up the order, the route and the workers, and submits the first jobs."""
         settings, (rank, _) = Settings.of(loader), rank_and_world_size()
         choice = choose_route(settings)
         ranks = self._control.seed_ranks or SeedRanks(rank, rank)
-        order = Order(settings, self._first_position(rank, first), ranks.order)
+        order = self._new_order(settings, rank, ranks.order, first)
+        warn_of_traps(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
         epoch = self._seed_epoch(settings, order.position, ranks.samples)
         route = choice.route(epoch, choice.catalog)
@@ -77,6 +101,17 @@ class ThreadIterator(_BaseDataLoaderIter):
         self._history.begin(order)
         self._timer.restart_reports()
         return prefetcher
+
+    def _new_order(self, settings: Settings, rank: int, seed_rank: int, first: bool) -> Order:
+        if not settings.shard:
+            return Order(settings, self._first_position(rank, first), seed_rank)
+        sampler = shard_sampler_of(settings)
+        if sampler.epoch_was_set:
+            # Lightning's Fabric counts from 0 again in a resumed run.
+            self._control.set_next_epoch(sampler.epoch, self._history.strict is not None)
+        position = self._first_position(rank, first)
+        sampler.epoch, sampler.epoch_was_set = position.epoch, False
+        return ShardedOrder(settings, position)
 
     def _first_position(self, rank: int, first: bool) -> Position:
         if saved := self._history.saved:
@@ -126,6 +161,8 @@ class ThreadIterator(_BaseDataLoaderIter):
         if settings.seed is not None:
             position.base_seed = derive_seed(settings.seed, position.epoch, rank)
         key = derive_seed(position.base_seed, 0 if settings.seeded else position.reuses, rank)
+        if settings.seed is not None and settings.shard:
+            key = derive_seed(settings.seed, position.epoch, "shard")
         delivery = self._history.delivery_for(settings, self._pin_memory)
         streams = list(position.streams) if self._history.saved else []
         return Epoch(

@@ -16,14 +16,15 @@ from ..isolation.streams import Streams, derive_seed
 from ..settings import Settings
 from ..snapshots import fingerprint
 from .position import Position, checksum
+from .remainder import ANOTHER_ORDER, Remainder
 from .sampler import SamplerState
 
 _END: Any = object()
 
 
-def draw_base_seed(generator: torch.Generator | None) -> None:
-    """Uses up the number that torch's loader takes for its workers' seeds."""
-    torch.empty((), dtype=torch.int64).random_(generator=generator)
+def draw_base_seed(generator: torch.Generator | None) -> int:
+    """Draws a seed as torch's loader does for its workers."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 class Order:
@@ -32,6 +33,7 @@ class Order:
     def __init__(self, settings: Settings, position: Position, rank: int) -> None:
         self.position, self._settings, self._sampler = position, settings, settings.index_sampler
         self.resumed_midway = False
+        rank = 0 if position.source else rank  # all ranks go through that one order
         self._streams: Streams | None = None  # with `seed=`, the sampler draws from these
         if settings.seed is not None:
             patch_random_functions()
@@ -71,10 +73,13 @@ class Order:
         """Puts the sampler after the saved batches. The caller restores the global generators."""
         if len(saved.generators) != len(self._state.generators):
             raise ValueError("cannot resume: the saved loader had another generator= or sampler")
-        users_epoch, replays = self._state.epoch, not self._state_holds_position(saved)
+        users_epoch = self._state.epoch
+        if saved.done:
+            self._sampler = Remainder(self._settings, self.position)
+        replays = bool(saved.done) or not self._state_holds_position(saved)
         first = self._restart(saved, replays)
-        if saved.delivered and replays:
-            self._skip_delivered(saved, first)
+        if saved.delivered > saved.first_number and replays:
+            self._skip_delivered(saved.delivered - saved.first_number, first)
         elif saved.finished and first is not _END:  # it has already turned to the next epoch
             self._state.load(saved.sampler_state)
             self._indices, self._peeked = iter(()), deque()
@@ -98,20 +103,17 @@ class Order:
         self._indices = iter(self._sampler)
         if saved.base_seed_drawn_late:
             draw_base_seed(self._settings.generator)
-        if self._peek() is _END and (replays or not saved.delivered):
+        if self._peek() is _END and not saved.done and (replays or not saved.delivered):
             # The state is from before iter(sampler), and still said that an epoch had ended.
             self._indices, self._peeked, self._total = iter(self._sampler), deque(), None
         return self._peek()
 
-    def _skip_delivered(self, saved: Position, first: Any) -> None:
+    def _skip_delivered(self, count: int, first: Any) -> None:
         """Drops the delivered indices, and checks that the last of them are the saved ones."""
         self._peeked.clear()
-        last = next(islice(chain([first], self._indices), saved.delivered - 1, None), _END)
+        last = next(islice(chain([first], self._indices), count - 1, None), _END)
         if last is _END or self.position.last_checksum not in (None, checksum(last)):
-            raise ValueError(
-                "cannot resume: the sampler does not give the saved epoch's order again. Give "
-                "it state_dict() and load_state_dict(), or a seeded generator to draw from."
-            )
+            raise ValueError(ANOTHER_ORDER)
 
     def _rewind(self, saved: Position, sampler_state: Any) -> None:
         if self._streams:
@@ -135,6 +137,10 @@ class Order:
     def next(self) -> tuple[int, Any] | None:
         """Returns the number and the indices of the next batch that is yet to be delivered."""
         return self._take() if self.has_more() else None
+
+    def place_of(self, number: int) -> int | None:
+        """Where a batch starts in the order of all ranks, if its draws depend on that."""
+        return None
 
     def mark_delivered(self, number: int) -> None:
         self.position.also_delivered.append(number)

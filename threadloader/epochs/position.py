@@ -59,11 +59,20 @@ class Position:
     streams: list[dict[str, Any]] = field(default_factory=list)  # one per worker, for iterables
     next_worker: int = 0
 
+    order_key: int | None = None  # what `shard=True` shuffles with
+
+    # Set once the epoch has gone on with another batch size or other ranks.
+    done: list[list[int]] = field(default_factory=list)  # runs of places that came before that
+    first_number: int = 0  # of the first batch since
+    source: dict[str, Any] | None = None  # the order, where the loader's sampler does not give it
+    done_checksum: list[int] | None = None  # the start, stop and CRC of a batch within `done`
+
     def resumed_on(self, rank: int) -> "Position":
         """Returns a copy to go on from. Lightning gives every rank the first one's state."""
         twin = replace(self, also_delivered=[*self.also_delivered], streams=[*self.streams])
         if rank != self.rank:
             twin.rank, twin.first_checksum, twin.last_checksum = rank, None, None
+            twin.done_checksum = self.done_checksum if self.source else None
             twin.streams = [{"batches": each.get("batches", 0)} for each in self.streams]
         return twin
 

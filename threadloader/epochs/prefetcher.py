@@ -105,6 +105,12 @@ class Prefetcher:
             self._fill(self._depth)
         return True
 
+    def confirm_start(self) -> None:
+        """Waits until every worker has started the epoch, and raises if one could not."""
+        for job, worker in zip(self._starts, self._group.workers, strict=True):
+            self._window.finish(job)
+            worker.raise_start_failure()
+
     def drain(self) -> None:
         """Lets persistent workers finish their jobs, as torch's do: it moves their generators."""
         self._window.drain()
@@ -127,7 +133,7 @@ class Prefetcher:
             return _BatchJob(Request(_NO_BATCH, None, worker), Work([]), error)
         if taken is None:
             return None
-        request = Request(*taken, worker)
+        request = Request(*taken, worker, self._order.place_of(taken[0]))
         try:
             return _BatchJob(request, self._route.work(request))
         except Exception as error:

@@ -1,18 +1,44 @@
 """The format of `state_dict()`. A state that a release has written must load in all later ones."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from ..settings import Settings
+from .control import EpochControl
 from .history import History
+from .layout import Layout, is_at_end, layout_of, move
 from .position import Position, rank_and_world_size
+from .sampler import SamplerState
 
-VERSION = 1
+VERSION = 2
+STRICT_ADVICE = "Pass strict=False to load_state_dict to start that epoch again instead."
+
+_automatic = ContextVar("automatic", default=False)
+
+
+class _Saved(NamedTuple):
+    loader: dict[str, Any]
+    layout: Layout | None  # None in version 1
+    epochs_begun: int
+    position: Position | None
+
+
+@contextmanager
+def automatic_resume() -> Iterator[None]:
+    """Implies `strict=False`, which the user has no way to pass where a framework loads a state."""
+    token = _automatic.set(True)
+    try:
+        yield
+    finally:
+        _automatic.reset(token)
 
 
 def _must_match(settings: Settings) -> dict[str, Any]:
-    """The settings without which a saved position would mean something else."""
+    """The settings without which a saved position would mean something else, unless it is moved."""
     dataset, iterable = settings.dataset, settings.iterable
     return {
         "iterable": iterable,
@@ -32,32 +58,110 @@ def save(settings: Settings, history: History) -> dict[str, Any]:
     return {
         "version": VERSION,
         "loader": _must_match(settings),
+        "layout": dict(vars(layout_of(settings))),
         "epochs_begun": history.epochs_begun,
         "position": None if position is None else copy.deepcopy(vars(position)),
     }
 
 
-def load(settings: Settings, state: object) -> tuple[int, Position | None]:
-    """Checks a state, and returns its number of epochs begun and its position."""
+def load(settings: Settings, control: EpochControl, state: object, strict: bool) -> None:
+    """Makes the next epoch go on from `state`. If it raises, nothing has changed."""
+    strict, history = strict and not _automatic.get(), control.history
+    now, layout = _must_match(settings), layout_of(settings)
+    try:
+        saved = _read(state, list(now))
+    except ValueError as error:
+        if strict:
+            raise
+        warnings.warn(f"The loader ignores the state, since {error}.", stacklevel=3)
+        return
+    position, changes = saved.position, _changes(saved, now, layout)
+    at_end = is_at_end(position, saved.layout) if position else saved.epochs_begun > 0
+    misfits = _misfits(saved, layout, changes, strict)
+    if misfits and strict and not at_end:
+        raise ValueError(f"the state does not fit this loader: {misfits}. {STRICT_ADVICE}")
+    if position is None or at_end and (misfits or settings.shard):
+        history.restore(saved.epochs_begun, None)
+    elif misfits:
+        start_again(settings, history, position, misfits)
+    elif changes and saved.layout:
+        position = move(position, saved.layout, layout)
+        is_over = settings.shard and position.delivered == layout.steps()  # through drop_last
+        history.restore(saved.epochs_begun, None if is_over else position)
+    else:
+        history.restore(saved.epochs_begun, position)
+    history.strict, control.refitted = strict, bool(changes or misfits)
+    # A framework that resumes may call iter() before it sets the sampler's epoch, or twice.
+    control.starts_late = history.saved is None and saved.position is not None
+
+
+def start_again(settings: Settings, history: History, position: Position, why: str) -> None:
+    """Gives up a saved position for the start of its epoch."""
+    warnings.warn(
+        f"The loader cannot resume exactly, and starts epoch {position.epoch} again: {why}",
+        stacklevel=4,
+    )
+    SamplerState(settings.index_sampler, None).set_epoch(position.sampler_epoch)
+    history.restore(position.epoch, None)
+
+
+def _read(state: object, names: list[str]) -> _Saved:
+    """Version 1 lacks `layout`, and the fields of a position that have defaults."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(
             "this is not the state_dict() of a threadloader.DataLoader: it has no version"
         )
-    if state["version"] != VERSION:
+    if state["version"] not in (1, VERSION):
         raise ValueError(
             f"the state has format version {state['version']!r}, and this release of threadloader "
-            f"reads version {VERSION}; upgrade threadloader"
+            f"reads up to version {VERSION}; upgrade threadloader"
         )
     try:
-        misfits = [
-            f"{name} was {state['loader'][name]!r} and is {now!r}"
-            for name, now in _must_match(settings).items()
-            if state["loader"][name] != now
-        ]
-        position = state["position"] and Position(**copy.deepcopy(state["position"]))
-        epochs_begun = int(state["epochs_begun"])
+        return _Saved(
+            {name: state["loader"][name] for name in names},
+            None if state["version"] == 1 else Layout(**state["layout"]),
+            int(state["epochs_begun"]),
+            state["position"] and Position(**copy.deepcopy(state["position"])),
+        )
     except (KeyError, TypeError) as error:
         raise ValueError(f"the state is damaged: {error!r}") from None
-    if misfits:
-        raise ValueError(f"the state does not fit this loader: {'; '.join(misfits)}")
-    return epochs_begun, position
+
+
+def _changes(saved: _Saved, now: dict[str, Any], layout: Layout) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each setting that differs."""
+    pairs = {name: (saved.loader[name], value) for name, value in now.items()}
+    if saved.layout:
+        for name, value in vars(layout).items():
+            # Some samplers have another length in each epoch.
+            if name != "in_order" and (name != "length" or layout.is_global):
+                pairs[f"the sampler's {name}"] = getattr(saved.layout, name), value
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _misfits(saved: _Saved, new: Layout, changes: dict[str, tuple[Any, Any]], strict: bool) -> str:
+    """Says what keeps the loader from giving exactly the remaining samples."""
+    old, position = saved.layout, saved.position
+    allowed = _may_change(old, new) if old else set()
+    misfits = {
+        name.removeprefix("the sampler's "): f"{name} was {before!r} and is {after!r}"
+        for name, (before, after) in reversed(changes.items())
+        if name not in allowed
+    }
+    # Without `strict`, every rank must come to the same decision, the one that saved it too.
+    is_own = strict and not changes and position and position.rank == rank_and_world_size()[0]
+    if old and position and old.ranks > 1 and not old.in_order and not is_own:
+        misfits["in_order"] = "with in_order=False, a state does not tell what other ranks had"
+    return "; ".join(reversed(misfits.values()))
+
+
+def _may_change(old: Layout, new: Layout) -> set[str]:
+    """The settings whose change `move` makes up for."""
+    kinds, names = {old.kind, new.kind}, set[str]()
+    if kinds & {"batches", "stream"}:
+        return names
+    if kinds == {"shard"} or (old.batch_size is None) == (new.batch_size is None):
+        names |= {"batch_size", "the sampler's batch_size"}
+    if kinds in ({"shard"}, {"distributed"}, {"distributed", "plain"}):
+        names |= {"world_size", "sampler"}
+        names |= {f"the sampler's {name}" for name in ("kind", "ranks", "seed", "pads")}
+    return names

@@ -1,5 +1,6 @@
 """The interface between the loader and the patches for Lightning and Accelerate."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ class ControlledLoader(data.DataLoader[T_co]):
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         raise NotImplementedError
 
     def __len__(self) -> int:

@@ -103,8 +103,9 @@ class BatchedRoute(Route):
 
         worker.activity = lambda: f"loading {name_of(int(progress[Progress.CURRENT]))}"
         out = batch.images.array()[start : start + len(sources)]
-        key = derive_seed(self.epoch.key, batch.request.number)
-        chunk = Chunk(sources, out, name_of, key, start, progress, batch.images.holds_levels)
+        series, position = batch.request.sample_key(start)
+        key = derive_seed(self.epoch.key, series)
+        chunk = Chunk(sources, out, name_of, key, position, progress, batch.images.holds_levels)
         for offset, error in inner.writer.write(chunk):
             progress[Progress.CURRENT] = offset
             failures.append(self._skip_or_raise(start + offset, indices[start + offset], error))
@@ -115,7 +116,7 @@ class BatchedRoute(Route):
         targets, failures, index = list(batch.targets), [], None
         worker.activity = lambda: f"in target_transform for {self.catalog.name_of(index)}"
         for offset, index in enumerate(batch.request.indices):
-            worker.reseed(self.epoch, batch.request.number, offset)
+            worker.reseed(self.epoch, *batch.request.sample_key(offset))
             try:
                 transform = own.locate(index)[0].target_transform
                 target = _copy_target(targets[offset])
@@ -139,7 +140,7 @@ class BatchedRoute(Route):
             for row in rows or range(loaded.size):
                 inner, _ = self.catalog.locate(batch.request.indices[row])
                 samples.append((inner.writer.table.as_sample(images[row]), targets[row]))
-            worker.reseed(self.epoch, batch.request.number, "collate")
+            worker.reseed(self.epoch, batch.request.batch_key, "collate")
             loaded.batch, loaded.seconds["collate"] = worker.collate(samples, staging)
         return loaded
 

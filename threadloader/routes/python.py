@@ -39,7 +39,7 @@ class PythonRoute(Route):
             samples, size, failures = fetch(worker, dataset, request)
         seconds, batch = {"load": perf_counter() - start}, None
         if size or not failures:
-            worker.reseed(self.epoch, request.number, "collate")
+            worker.reseed(self.epoch, request.batch_key, "collate")
             batch, seconds["collate"] = worker.collate(samples if batched else samples[0], staging)
         return Loaded(batch, size, failures, seconds)
 
@@ -50,7 +50,7 @@ class PythonRoute(Route):
         for offset, index in enumerate(indices):
             worker.check_stopping()
             if seeded:
-                worker.reseed(self.epoch, request.number, offset)
+                worker.reseed(self.epoch, *request.sample_key(offset))
             try:
                 samples.append(dataset[index])
             except Exception as error:
@@ -61,7 +61,7 @@ class PythonRoute(Route):
         """Calls `__getitems__`. If that fails and may be skipped, tries each index alone."""
         indices = request.indices
         worker.activity = lambda: f"in __getitems__ with the indices {_SHORT.repr(indices)}"
-        worker.reseed(self.epoch, request.number)
+        worker.reseed(self.epoch, request.batch_key)
         try:
             size = len(indices) if hasattr(indices, "__len__") else 1
             return dataset.__getitems__(indices), size, []

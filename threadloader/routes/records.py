@@ -24,6 +24,16 @@ class Request(NamedTuple):
     number: int  # of the batch in its epoch
     indices: Any  # a list, or one index without batching
     worker: int  # the one that torch would give this batch to
+    place: int | None = None  # of its first sample in the order of all ranks, under `shard=True`
+
+    @property
+    def batch_key(self) -> int | str:
+        """What the draws for the batch as a whole depend on, besides the epoch."""
+        return self.number if self.place is None else f"at {self.place}"
+
+    def sample_key(self, offset: int) -> tuple[int | str, int]:
+        """What a sample's draws depend on, besides the epoch: a series, and its number there."""
+        return (self.number, offset) if self.place is None else ("place", self.place + offset)
 
 
 class Failure(NamedTuple):
