@@ -19,6 +19,15 @@ def shuffled(workers=2, seed=1, **attributes):
     return DataLoader(dataset, 4, shuffle=True, num_workers=workers, seed=seed, on_error="skip")
 
 
+def sharded(batch_size=4):
+    return DataLoader(numbers(25), batch_size, shuffle=True, num_workers=2, seed=1, shard=True)
+
+
+def gathered_for_metrics():
+    accelerator = accelerate.Accelerator()
+    return rows(map(accelerator.gather_for_metrics, accelerator.prepare(sharded())))
+
+
 def under_accelerate():
     def prepare(loader, **settings):
         configuration = accelerate.DataLoaderConfiguration(**settings)
@@ -39,6 +48,8 @@ def under_accelerate():
         "seeded": two_epochs(prepare(shuffled())),
         "seeded, no workers": two_epochs(prepare(shuffled(workers=0))),
         "seeded, resumed": interrupted(),
+        "sharded": two_epochs(prepare(sharded())),
+        "gathered": gathered_for_metrics(),
         "split": two_epochs(prepare(shuffled(), split_batches=True)),
         "dispatched": two_epochs(prepare(shuffled(), dispatch_batches=True)),
         "dispatched, resumed": interrupted(dispatch_batches=True),
@@ -54,6 +65,8 @@ def under_lightning(folder):
 
     return {
         "whole": ddp(make, folder / "steps"),
+        "sharded": ddp(sharded, folder / "sharded"),
+        "folder": str(folder),
         "built outside": ddp(make, folder / "epochs", saving="epoch", in_hook=False),
         **{step: ddp(make, resume=folder / f"steps/step={step}.ckpt") for step in (2, 3, 4)},
         6: ddp(make, resume=folder / "epochs/step=6.ckpt"),

@@ -191,3 +191,66 @@ def test_a_subclasss_own_seed_does_not_become_the_option():
     loader = Sub(numbers(), 2, shuffle=True, num_workers=2, seed=1)
     loader.seed = 7
     assert rows(prepare(loader)) == rows(seeded())
+
+
+@pytest.mark.parametrize("settings", [{}, {"dispatch_batches": True}])
+def test_a_skip_from_before_prepare_is_kept(settings):
+    rest = prepare(accelerate.skip_first_batches(seeded(), 2), **settings)
+    assert (len(rest), rows(rest)) == (4, rows(seeded())[4:])
+
+
+def test_a_skip_from_before_prepare_counts_the_batches_of_all_ranks():
+    def share(kind, rank, **options):
+        rest = accelerate.skip_first_batches(kind(numbers(), 2, **options), 2)
+        return indices(prepare_data_loader(rest, num_processes=2, process_index=rank))
+
+    for rank in range(2):
+        assert share(DataLoader, rank, seed=1) == share(data.DataLoader, rank)
+
+
+def test_a_sharded_loader_skips_and_counts_epochs_as_it_does_alone():
+    expected, loader = epochs_of(seeded(shard=True)), prepare(seeded(shard=True))
+    next(iter(loader))
+    assert rows(loader) == expected[1]
+    loader.set_epoch(2)
+    assert rows(accelerate.skip_first_batches(loader, 2)) == expected[2][4:]
+
+
+@pytest.mark.parametrize("name", ["split_batches", "dispatch_batches"])
+def test_settings_that_contradict_shard_are_named(name):
+    with pytest.raises(ValueError, match=name):
+        prepare(seeded(shard=True), **{name: True})
+
+
+def test_load_state_goes_on_with_another_batch_size_or_dataset(tmp_path):
+    pytest.importorskip("torchdata")
+
+    def make(count, size):
+        configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(dataloader_config=configuration)
+        return accelerator, accelerator.prepare(DataLoader(numbers(count), size))
+
+    (first, loader), (second, resized), (third, longer) = make(12, 2), make(12, 5), make(13, 2)
+    rows(islice(loader, 2))
+    first.save_state(tmp_path)
+    second.load_state(tmp_path)
+    assert indices(resized) == list(range(4, 12))
+    with pytest.raises(ValueError, match="strict=False"):
+        longer.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="starts epoch 0 again") as caught:
+        longer.load_state_dict(loader.state_dict(), strict=False)
+        third.load_state(tmp_path)
+    assert len(caught) == 2 and indices(longer) == list(range(13))
+
+
+def test_without_base_dataloader_its_wrapper_stays_and_there_is_a_warning():
+    run_script("""
+        import accelerate, pytest, threadloader
+        module = accelerate.data_loader
+        del module.DataLoaderAdapter  # as before 0.34
+        with pytest.warns(UserWarning, match="no base_dataloader.*forks"):
+            loader = threadloader.DataLoader(range(2))
+        assert type(accelerate.Accelerator().prepare(loader)) is module.DataLoaderShard
+        with pytest.raises(RuntimeError, match="shard=True"):
+            accelerate.Accelerator().prepare(threadloader.DataLoader(range(2), shard=True))
+    """)

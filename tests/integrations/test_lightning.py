@@ -1,13 +1,13 @@
 import pytest
 
-from tests.integrations.checks import no_processes, numbers
-from tests.loaders import forked_loader
+from tests.integrations.checks import no_processes, numbers, rows
+from tests.loaders import forked_loader, run_script
 from threadloader import DataLoader
 from threadloader.settings import Settings
 
 lightning = pytest.importorskip("lightning")
 
-from tests.integrations.training import epoch_rows, fit  # noqa: E402
+from tests.integrations.training import Recorder, epoch_rows, fit  # noqa: E402
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -62,3 +62,55 @@ def test_rebuilding_with_another_sampler_keeps_the_options(kind):
     rebuilt = lightning.pytorch.utilities.data._update_dataloader(loader, range(12))
     settings = Settings.of(rebuilt)
     assert (type(rebuilt), settings.on_error, settings.seed) == (kind, "skip", 1)
+
+
+def orders(run):
+    return [[index for index, _ in epoch_rows(run, epoch)] for epoch in range(3)]
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"limit_val_batches": 1}], ids=["plain", "validating"])
+def test_a_fit_resumes_with_another_batch_size(tmp_path, shard, settings):
+    def maker(size):
+        return lambda: DataLoader(numbers(), size, shuffle=True, seed=1, shard=shard)
+
+    whole = fit(maker(4), tmp_path, **settings)
+    for step, size in [(2, 1), (2, 12), (3, 2), (3, 6), (4, 5)]:
+        rest = fit(maker(size), resume=tmp_path / f"step={step}.ckpt", **settings)
+        assert orders({"steps": whole["steps"][:step] + rest["steps"]}) == orders(whole)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_a_fit_on_another_dataset_starts_the_epoch_again(tmp_path, seed):
+    fit(lambda: DataLoader(numbers(), 4, shuffle=True, seed=seed), tmp_path)
+    with pytest.warns(UserWarning, match="starts epoch 1 again: dataset_length was 12 and is 20"):
+        rest = fit(lambda: DataLoader(numbers(20), 4, seed=seed), resume=tmp_path / "step=5.ckpt")
+    assert orders(rest) == [[], list(range(20)), list(range(20))]
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_lightning_can_rebuild_a_sharded_loader(in_hook):
+    def make():
+        return DataLoader(numbers(), batch_size=5, shuffle=True, drop_last=True, shard=True, seed=1)
+
+    assert orders(fit(make, in_hook=in_hook, overfit_batches=1)) == [list(range(5))] * 3
+    model = Recorder(make)
+    model.predict_dataloader, model.predict_step = make, lambda batch: batch
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    predictions = trainer.predict(model, None if in_hook else make())
+    assert sorted(index for index, _ in rows(predictions)) == list(range(12))
+
+
+def test_a_missing_private_name_skips_the_patch_with_one_warning():
+    run_script("""
+        import sys, types, warnings, threadloader
+        loader = threadloader.DataLoader(range(2))
+        name = "pytorch_lightning.loops.fit_loop"
+        sys.modules[name] = module = types.ModuleType(name)
+        module._FitLoop = type("_FitLoop", (), {"_load_combined_loader_states": print})
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            len(loader), len(loader)
+        assert len(caught) == 1 and "_combined_loader_states_to_load" in str(caught[0].message)
+        assert module._FitLoop._load_combined_loader_states is print
+    """)

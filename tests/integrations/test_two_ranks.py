@@ -6,12 +6,13 @@ import sys
 import pytest
 import torch
 
-from tests.integrations.checks import ROOT, child_environment, free_port
+from tests.integrations.checks import ROOT, child_environment, free_port, rows
 
 pytest.importorskip("accelerate")
 pytest.importorskip("lightning")
 
-from tests.integrations.training import epoch_rows
+from tests.integrations.ranks import sharded, shuffled
+from tests.integrations.training import epoch_rows, fit
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +71,25 @@ def test_lightning_injects_its_sampler_and_keeps_our_options(results):
 def test_both_ranks_resume_from_lightnings_one_checkpoint(results, step):
     for rest, whole in zip(results("lightning", step), results("lightning", "whole"), strict=True):
         assert rest == {"steps": whole["steps"][step:], "weight": whole["weight"]}
+
+
+def test_neither_framework_shards_a_second_time(results):
+    loader = sharded()
+    expected = [sorted(rows(loader)) for _ in range(3)]
+    first, second = results("accelerate", "sharded")
+    assert [sorted(first[epoch] + second[epoch]) for epoch in range(2)] == expected[:2]
+    assert [sorted(each) for each in results("accelerate", "gathered")] == [expected[0]] * 2
+    first, second = results("lightning", "sharded")
+    assert [sorted(epoch_rows(first, n) + epoch_rows(second, n)) for n in range(3)] == expected
+    assert len(first["steps"]) == len(second["steps"]) == 12
+
+
+@pytest.mark.parametrize("run, step", [("sharded", 2), ("sharded", 4), ("steps", 2)])
+def test_lightning_goes_from_two_ranks_to_one(results, run, step):
+    make, count = (lambda: sharded(3), 25) if run == "sharded" else (shuffled, 24)
+    rest = fit(make, resume=f"{results('lightning', 'folder')[0]}/{run}/step={step}.ckpt")
+    ranks = results("lightning", "whole" if run == "steps" else run)
+    both = {"steps": [each for rank in ranks for each in rank["steps"][:step]] + rest["steps"]}
+    for epoch in range(3):
+        seen = [index for index, _ in epoch_rows(both, epoch)]
+        assert sorted({*seen, 5}) == list(range(count)) and len(seen) == len(set(seen))

@@ -14,16 +14,22 @@ from typing import Any
 import torch
 
 from ..epochs.control import EpochControl, SeedRanks
+from ..epochs.sharding import ShardSampler
+from ..epochs.state import automatic_resume
 from ..isolation.kinds import is_instance
 from ..isolation.patching import divert, once
 from ..settings import Settings
 from .base import ControlledLoader
+from .names import has_names
 
 _MODULE = "accelerate.data_loader"
 
 Loader = ControlledLoader[Any]
-Original = Callable[[], Any]  # calls Accelerate's own function with the arguments it was given
-Arguments = dict[str, Any]  # the same arguments, by name
+Original = Callable[..., Any]  # calls Accelerate's own function; keywords replace its arguments
+Arguments = dict[str, Any]  # the arguments that it was given, by name
+
+_ADAPTER = ("DataLoaderAdapter.__init__:base_dataloader", "DataLoaderAdapter._update_state_dict")
+_SHARDING = ("get_sampler", "SeedableRandomSampler", "BatchSamplerShard", "IterableDatasetShard")
 
 
 class AccelerateHook:
@@ -33,6 +39,10 @@ class AccelerateHook:
     def _is_accelerate_prepared(self) -> bool:
         """`Accelerator.prepare` reads this just before it rebuilds a loader, and calls no hook."""
         patch_accelerate()
+        prepare = getattr(sys.modules.get(_MODULE), "prepare_data_loader", None)
+        is_unpatched = prepare is not None and not hasattr(prepare, "__wrapped__")
+        if is_unpatched and isinstance(getattr(self, "sampler", None), ShardSampler):
+            raise RuntimeError("this Accelerate would divide a loader with shard=True again")
         return False
 
 
@@ -45,11 +55,33 @@ def patch_accelerate() -> None:
 @once
 def _apply_patches() -> None:
     module = sys.modules[_MODULE]
+    forks = "it rebuilds the loader as torch's own, which forks and has none of our options"
+    if not has_names(module, ["prepare_data_loader", *_ADAPTER, *_SHARDING], forks):
+        return  # the other patches would never meet a loader of ours
     _wrap(module.prepare_data_loader, _prepare)
-    _wrap(module.skip_first_batches, _skip_first_batches)
-    _wrap(module.DataLoaderShard.set_epoch, _set_epoch)
-    _wrap(module.DataLoaderDispatcher.set_epoch, _set_epoch)
-    _wrap(module.DataLoaderDispatcher._fetch_batches, _fetch_batches)
+    names = ["skip_first_batches", "SkipBatchSampler", "BatchSamplerShard.__init__:batch_sampler"]
+    if has_names(module, names, f"when it skips batches, {forks}"):
+        _wrap(module.skip_first_batches, _skip_first_batches)
+    for kind in ("DataLoaderShard", "DataLoaderDispatcher"):
+        names = [f"{kind}.set_epoch", f"{kind}.__init__:iteration"]
+        if has_names(module, names, "set_epoch() does not select the epoch of seed="):
+            _wrap(getattr(module, kind).set_epoch, _set_epoch)
+    names = ["DataLoaderDispatcher._fetch_batches", "DataLoaderAdapter.state_dict:dl_state_dict"]
+    if has_names(module, names, "with dispatch_batches, a state counts batches too early"):
+        _wrap(module.DataLoaderDispatcher._fetch_batches, _fetch_batches)
+    if has_names(module, ["DataLoaderAdapter.load_state_dict"], "strict= cannot be passed"):
+        _wrap_method(module.DataLoaderAdapter, "load_state_dict", _load_state_dict)
+    package = sys.modules["accelerate"]
+    if has_names(package, ["Accelerator.load_state"], "it refuses a state that does not fit"):
+        _wrap_method(package.Accelerator, "load_state", _load_state)
+    if has_names(package, ["Accelerator.gather_for_metrics"], "it needs batches of one size"):
+        _wrap_method(package.Accelerator, "gather_for_metrics", _gather_for_metrics)
+
+
+def _wrap_method(kind: type, name: str, patch: Callable[..., Any]) -> None:
+    """Makes a method call `patch`, with the original before its own arguments."""
+    method = getattr(kind, name)
+    divert(method, lambda: partial(patch, inspect.unwrap(method)))
 
 
 def _wrap(function: Any, patch: Callable[[Original, Loader, Arguments], Any]) -> None:
@@ -59,8 +91,9 @@ def _wrap(function: Any, patch: Callable[[Original, Loader, Arguments], Any]) ->
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         loader = _loader_in(next(iter(arguments.values())))
-        run = partial(inspect.unwrap(function), *args, **kwargs)
-        return patch(run, loader, arguments) if isinstance(loader, ControlledLoader) else run()
+        if not isinstance(loader, ControlledLoader):
+            return inspect.unwrap(function)(*args, **kwargs)
+        return patch(partial(inspect.unwrap(function), **arguments), loader, arguments)
 
     divert(function, lambda: dispatch)
 
@@ -85,6 +118,8 @@ def _put_back(prepared: Any, loader: Loader) -> Any:
 
 
 def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
+    if Settings.of(source).shard:
+        return _prepare_sharded(run, source, arguments)
     module = sys.modules[_MODULE]
     sampler = module.get_sampler(source)
     had_no_generator = getattr(sampler, "generator", True) is None
@@ -93,6 +128,7 @@ def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
     loader.in_order = source.in_order
     ranks = _seed_ranks(source, loader, arguments.get("torch_device_mesh"))
     loader._epoch_control = EpochControl(copy.copy(source._epoch_control.history), ranks)
+    _keep_skipping(loader, source._epoch_control.batches_to_skip)
     if Settings.of(loader).seeded and had_no_generator:
         # Accelerate gives it one that is seeded from the program's stream, and so not from seed=.
         sampler.generator = None
@@ -101,6 +137,35 @@ def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
         # It would make one during its first epoch, and a later state would not fit a new loader.
         seedable.generator = torch.Generator(torch.get_default_device())
     return _put_back(prepared, loader)
+
+
+def _prepare_sharded(run: Original, source: Loader, arguments: Arguments) -> Any:
+    """Has Accelerate treat the loader as that of a single process."""
+    mesh = arguments.get("torch_device_mesh")
+    shared = [name for name in ("tp", "cp", "sp") if name in getattr(mesh, "mesh_dim_names", ())]
+    clashes = [
+        f"{name}=True" for name in ("split_batches", "dispatch_batches") if arguments.get(name)
+    ]
+    clashes += [f"a device mesh with {name!r}" for name in shared if mesh and mesh[name].size() > 1]
+    if clashes:
+        raise ValueError(
+            f"shard=True gives each rank batches of its own, which contradicts {clashes[0]} in "
+            "Accelerate. Leave out one of them."
+        )
+    alone = {"num_processes": 1, "process_index": 0}
+    prepared = run(**alone, **({} if mesh is None else {"torch_device_mesh": None}))
+    loader, control = source._with_arguments_of(source), source._epoch_control
+    loader._epoch_control = copy.copy(control)
+    return _put_back(prepared, loader)
+
+
+def _keep_skipping(loader: Loader, count: int) -> None:
+    """Carries over a skip_first_batches() from before, which counts the batches of all ranks."""
+    module = sys.modules[_MODULE]
+    if count and isinstance(shard := loader._index_sampler, module.BatchSamplerShard):
+        shard.batch_sampler = module.SkipBatchSampler(shard.batch_sampler, count)
+    else:
+        loader._epoch_control.batches_to_skip = count
 
 
 def _seed_ranks(source: Loader, loader: Loader, device_mesh: object) -> SeedRanks | None:
@@ -115,7 +180,7 @@ def _seed_ranks(source: Loader, loader: Loader, device_mesh: object) -> SeedRank
 
 def _skip_first_batches(run: Original, source: Loader, arguments: Arguments) -> Any:
     prepared, settings, control = run(), Settings.of(source), source._epoch_control
-    if settings.seeded and not settings.iterable:
+    if settings.shard or settings.seeded and not settings.iterable:
         # Accelerate's sampler would renumber the remaining batches, and so change their draws.
         template, skip = source, control.batches_to_skip + arguments.get("num_batches", 0)
     else:
@@ -130,7 +195,9 @@ def _set_epoch(run: Original, loader: Loader, arguments: Arguments) -> Any:
     # The adapter also calls it itself, with a count that a `break` leaves standing.
     if arguments["epoch"] != arguments["self"].iteration:
         loader._epoch_control.set_next_epoch(arguments["epoch"])
-    return run()
+    run()
+    if isinstance(loader.sampler, ShardSampler):
+        loader.sampler.epoch_was_set = False
 
 
 def _fetch_batches(run: Original, loader: Loader, arguments: Arguments) -> Any:
@@ -139,3 +206,40 @@ def _fetch_batches(run: Original, loader: Loader, arguments: Arguments) -> Any:
     fetched = run()
     arguments["self"].dl_state_dict = state
     return fetched
+
+
+def _load_state_dict(original: Original, adapter: Any, state_dict: Any, **options: Any) -> None:
+    """Lets `strict=` through."""
+    if options and isinstance(loader := _loader_in(adapter), ControlledLoader):
+        loader.load_state_dict(state_dict, **options)
+    else:
+        original(adapter, state_dict, **options)
+
+
+def _load_state(original: Original, *args: Any, **kwargs: Any) -> Any:
+    with automatic_resume():
+        return original(*args, **kwargs)
+
+
+def _gather_for_metrics(
+    original: Original, accelerator: Any, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    """Under shard=True the last batches differ in size, and hold no repeated sample to cut off."""
+    loader = _loader_in(accelerator.gradient_state.active_dataloader)
+    if not (isinstance(loader, ControlledLoader) and Settings.of(loader).shard):
+        return original(accelerator, input_data, use_gather_object)
+    utils = sys.modules["accelerate.utils"]
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        shares = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(len(sizes))
+        return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
+
+    try:
+        utils.recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
+    if use_gather_object:
+        return utils.gather_object(input_data)
+    return utils.recursively_apply(gather, input_data)
