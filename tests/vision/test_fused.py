@@ -10,6 +10,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from tests.loaders import assert_same
 from tests.pictures import (
     MEAN,
     RESIZE_SLACK,
@@ -126,6 +127,36 @@ def test_v2_conversions():
     for transform in (v2.Compose(steps), torch.nn.Sequential(*steps, v2.ToPureTensor())):
         assert "as written" not in repr(fuse(transform))
         assert_same_pixels(fuse(transform)(picture(9, 7)), transform(picture(9, 7)), 0)
+
+
+SAMPLES = {
+    "arguments": lambda image, mask, boxes: (image, mask, boxes),
+    "an image and a target": lambda image, mask, boxes: (image, {"mask": mask, "boxes": boxes}),
+    "a tuple": lambda image, mask, boxes: [(image, mask)],
+    "a dict": lambda image, mask, boxes: [{"name": "cat.jpg", "image": image, "boxes": boxes}],
+}
+
+
+@pytest.mark.parametrize("pack", SAMPLES.values(), ids=SAMPLES)
+@pytest.mark.parametrize(
+    "form", [str, lambda path: path, lambda path: path.read_bytes(), Image.open]
+)
+def test_v2_samples_with_masks_and_boxes(tmp_path, pack, form):
+    picture(90, 60).save(path := tmp_path / "a.jpg")
+    mask = tv_tensors.Mask(torch.arange(60 * 90).view(60, 90) % 7)
+    boxes = tv_tensors.BoundingBoxes([[3, 4, 50, 40]], format="XYXY", canvas_size=(60, 90))
+    transform = v2.Compose([v2.RandomResizedCrop(32), v2.RandomHorizontalFlip(), v2.ToImage()])
+
+    def outcome(call, image):
+        torch.manual_seed(0)
+        return call(*pack(image, mask, boxes)), torch.rand(1)
+
+    assert_same(outcome(fuse(transform), form(path)), outcome(transform, Image.open(path)))
+
+
+def test_a_sample_with_several_paths_and_no_image_is_refused():
+    with pytest.raises(TypeError, match="which of 2"):
+        fuse(v2.Resize(8))({"left": "a.jpg", "right": "b.jpg"})
 
 
 def test_survives_pickling():
