@@ -138,6 +138,7 @@ def test_draws_do_not_depend_on_workers_or_collate_fn(folder):
     )
 
 
+@pytest.mark.filterwarnings("ignore:The dataset or its transform has changed")
 @pytest.mark.parametrize("persistent", [False, True])
 def test_the_dataset_is_read_afresh_each_epoch(folder, persistent):
     dataset = ImageFolder(folder, eval_recipe(v1))
@@ -162,16 +163,15 @@ def test_the_dataset_is_read_afresh_each_epoch(folder, persistent):
     check()
 
 
-def test_worker_init_fn_runs_and_may_not_silently_change_the_pipeline(folder):
+def test_worker_init_fn_runs_and_may_change_the_pipeline(folder):
     dataset, started = ImageFolder(folder, eval_recipe(v1)), []
     list(DataLoader(dataset, 64, num_workers=3, worker_init_fn=lambda n: started.append(n)))
     assert sorted(started) == [0, 1, 2]
 
     def swap(worker):
-        get_worker_info().dataset.transform = train_recipe(v1)
+        get_worker_info().dataset.transform = eval_recipe(v1, 8 + worker)
 
-    with pytest.raises(RuntimeError, match="native=False"):
-        list(DataLoader(dataset, 64, num_workers=1, worker_init_fn=swap))
+    assert_like_torch(dataset, 16, num_workers=2, worker_init_fn=swap)
 
 
 def test_kept_batches_views_and_aliases_are_never_overwritten(folder):

@@ -1,5 +1,6 @@
 """Brings finished batches into the form and onto the device that the user asked for."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +56,7 @@ class Delivery:
         self._host = HostMemory()
         self._pinned: PinnedMemory | None = None
         self._cuda: CudaTransfer | None = None
+        self._reserved: Staging | None = None  # see for_one_batch
         self._narrows = device is not None and device.type == "mps"
         self._has_narrowed = False
         if device is not None and device.type == "cuda":
@@ -68,6 +70,12 @@ class Delivery:
         """Whether it pays to call `send` one batch early."""
         return self._cuda is not None
 
+    def for_one_batch(self) -> "Delivery":
+        """Returns a copy on which a worker may reserve a batch: its memory is pinned now."""
+        twin = copy.copy(self)
+        twin._reserved = self.reserve()
+        return twin
+
     def reserve_images(
         self, shape: tuple[int, ...], dtype: torch.dtype, values: torch.Tensor | None
     ) -> ImageBuffer:
@@ -77,7 +85,8 @@ class Delivery:
             return ImageBuffer(self._host.take, shape, dtype, channels_last)
         if self._cuda is None or dtype.itemsize == 1:
             values = None
-        images = ImageBuffer(self._pinned.take, shape, dtype, channels_last, values)
+        allocate = self._reserved.block if self._reserved else self._pinned.take
+        images = ImageBuffer(allocate, shape, dtype, channels_last, values)
         images.array()  # now, so that no worker pins memory
         return images
 
@@ -86,6 +95,8 @@ class Delivery:
         return ImageBuffer(self._host.take, shape, dtype, channels_last=False)
 
     def reserve(self) -> Staging:
+        if self._reserved:
+            return self._reserved
         if self._pinned is None:
             return Staging(self._host.take, self._memory_format)
         # A GPU changes the layout faster than a worker.

@@ -92,8 +92,12 @@ class Staging:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Returns a tensor for the worker to fill."""
-        block = self._block(math.prod(shape) * dtype.itemsize, exact=False)
+        block = self.block(math.prod(shape) * dtype.itemsize)
         return tensor_on(block, dtype, shape, ())
+
+    def block(self, size: int) -> torch.Tensor:
+        """Returns at least `size` bytes."""
+        return self._block(size, exact=False)
 
     def unshare(self, batch: Any) -> Any:
         """Copies what the batch may share with the dataset, as leaving a process

@@ -81,6 +81,10 @@ class Samples(MutableSequence[Sample]):
 
     __copy__ = copy
 
+    def snapshot(self) -> "_Packed | list[Sample]":
+        """The samples as they are now, for reading. It copies nothing unless they were edited."""
+        return self.copy() if isinstance(self._items, list) else self._items
+
     def __add__(self, other: Iterable[Sample]) -> list[Sample]:
         return [*self._items, *other]
 

@@ -73,6 +73,8 @@ class Pacer:
     def probed(self, usage: Usage) -> None:
         """Takes what the process did at PROBE_PACE, while the training thread slept."""
         self.wants_probe = False
+        if usage.seconds < _CONTENDED_SECONDS:  # starting threads blocks often too
+            return
         if usage.cpu_seconds < 0.4 * usage.seconds:  # many workers on storage also block often
             self._alarms_left = 0
         elif _shows_contention(usage):

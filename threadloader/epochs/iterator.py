@@ -11,8 +11,8 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from ..isolation.generators import keeping_global_states
 from ..isolation.streams import derive_seed
 from ..routes.base import Route
-from ..routes.catalog import Catalog
-from ..routes.choice import choose_route
+from ..routes.choice import RouteChoice, choose_route
+from ..routes.following import make_route
 from ..routes.records import Epoch
 from ..routes.stream import state_between_epochs
 from ..settings import Settings
@@ -24,7 +24,7 @@ from .sharded_order import ShardedOrder, shard_sampler_of
 from .state import STRICT_ADVICE, start_again
 from .timer import LoopTimer
 from .traps import warn_of_traps
-from .workers import WorkerGroup
+from .workers import DatasetState, WorkerGroup
 
 
 class ThreadIterator(_BaseDataLoaderIter):
@@ -93,8 +93,8 @@ class ThreadIterator(_BaseDataLoaderIter):
         warn_of_traps(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
         epoch = self._seed_epoch(settings, order.position, ranks.samples)
-        route = choice.route(epoch, choice.catalog)
-        group = self._workers_for(route, choice.native_catalog, order.position)
+        route = make_route(choice, epoch)
+        group = self._workers_for(route, choice, order.position)
         self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
         prefetcher = Prefetcher(route, order, group, self._history.counters)
         prefetcher.start(self._pacer)
@@ -169,14 +169,13 @@ class ThreadIterator(_BaseDataLoaderIter):
             settings, key, delivery, position.pipe_seed, self._rank, self._world_size, streams
         )
 
-    def _workers_for(
-        self, route: Route, catalog: Catalog | None, position: Position
-    ) -> WorkerGroup:
+    def _workers_for(self, route: Route, choice: RouteChoice, position: Position) -> WorkerGroup:
         """Reuses persistent workers if they fit, and otherwise makes new ones."""
         settings, isolates, resumes = route.settings, route.runs_user_code, self._history.saved
-        if self._group is None or resumes or not self._group.can_reuse(catalog, isolates):
+        state = DatasetState.of(choice, isolates) if self._persistent_workers else None
+        if self._group is None or resumes or not self._group.can_reuse(state):
             self._stop_workers()
-            self._group = WorkerGroup(settings, catalog, isolates, position.base_seed)
+            self._group = WorkerGroup(settings, state, isolates, position.base_seed)
             self._group.pool.close_with(self)
         if settings.iterable and not resumes:
             used = position.reuses or not settings.threaded  # otherwise each has a fresh copy

@@ -5,6 +5,8 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from ..engine.jobs import Job, Part
 from ..engine.pacing import PROBE_PACE, PROBE_SECONDS, Pacer
 from ..engine.profiling import profiled
@@ -52,6 +54,7 @@ class Prefetcher:
         self._started = self._sampler_failed = False
         self._uncommitted: list[int] = []  # batches that raised
         self._taken = 0
+        self._detector = group.detector or route.detector
         self._starts = [Job([Part(route.begin, worker.number)]) for worker in group.workers]
         self._depth = route.settings.prefetch_per_worker * len(group.workers)
         self._window = Window[_BatchJob](
@@ -60,11 +63,14 @@ class Prefetcher:
 
     def start(self, pacer: Pacer | None) -> None:
         """Starts the epoch on each worker, and submits the first jobs."""
+        if self._is_in_inference_mode():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.start(pacer)
         pool = self._group.pool
         pace = pacer.pace if pacer else len(pool.workers)
         pool.set_pace(PROBE_PACE if pacer and pacer.wants_probe else pace)
-        if self._group.detector:
-            self._group.detector.start()
+        if self._detector:
+            self._detector.start()
         for worker in self._group.workers:
             worker.prepare_pipe(self._route.epoch)
         for job in self._starts:
@@ -81,6 +87,9 @@ class Prefetcher:
 
     def next(self) -> Any:
         """Returns the next batch, or END."""
+        if self._is_in_inference_mode():
+            with torch.inference_mode(False), torch.no_grad():
+                return self.next()
         while job := self._wait():
             self._window.remove(job)
             self._taken += 1
@@ -114,6 +123,10 @@ class Prefetcher:
     def drain(self) -> None:
         """Lets persistent workers finish their jobs, as torch's do: it moves their generators."""
         self._window.drain()
+
+    def _is_in_inference_mode(self) -> bool:
+        """It must be left, since what is made now belongs to batches that come later."""
+        return torch.is_inference_mode_enabled() and self._settings.threaded
 
     def _fill(self, depth: int) -> None:
         """Submits jobs until `depth` are under way, or the epoch has no more."""
@@ -161,8 +174,8 @@ class Prefetcher:
         counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
         counters.images.update(loaded.images)
         counters.kernel_seconds += loaded.kernel_seconds
-        if self._group.detector and self._taken.bit_count() == 1:  # ever more rarely
-            self._group.detector.check(is_last=False)
+        if self._detector and self._taken.bit_count() == 1:  # ever more rarely
+            self._detector.check(is_last=False)
         return loaded
 
     def _deliver(self, job: _BatchJob) -> Any:
@@ -180,8 +193,8 @@ class Prefetcher:
     def _end(self) -> None:
         for job in self._starts:
             self._window.finish(job)
-        if self._group.detector:
-            self._group.detector.check(is_last=True)
+        if self._detector:
+            self._detector.check(is_last=True)
         self._skips.end_epoch()
         self._raise_start_failure()
 

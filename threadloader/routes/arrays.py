@@ -1,6 +1,7 @@
 """Data that is already in memory: one gather, and for images one transform, per batch."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -14,8 +15,8 @@ from ..engine.profiling import profiled
 from .base import Route, Work
 from .batched import Batch, BatchedRoute, Filled
 from .catalog import Catalog
-from .python import PythonRoute
-from .recognition import is_unmodified
+from .python import NativeSamplesRoute
+from .recognition import is_plain_tensor, is_unmodified
 from .records import Epoch, Loaded, Request
 from .worker import Worker, part
 
@@ -50,36 +51,30 @@ class _RowFinder:
     def __init__(self, dataset: Any) -> None:
         self._tables = []
         while is_unmodified(dataset, Subset):
-            self._tables.append(_table_of(dataset.indices))
-            dataset = dataset.dataset
+            indices, dataset = dataset.indices, dataset.dataset
+            self._tables.append(indices.numpy() if is_plain_tensor(indices) else indices)
         self._tables.append(np.arange(len(dataset)))  # which checks them and wraps negative ones
 
     def find(self, indices: Any) -> np.ndarray | None:
         """Returns None for unusual or wrong indices, which are left to the dataset's own code."""
-        rows = _integers(indices)
+        if isinstance(indices, Iterator):  # which must not be used up here
+            return None
         try:
             for table in self._tables:
-                rows = None if table is None or rows is None else table[rows]
-        except IndexError:
-            return None
-        return rows
-
-
-def _table_of(indices: Any) -> np.ndarray | None:
-    if type(indices) not in (list, tuple, range, np.ndarray, torch.Tensor):
-        try:  # as Subset asks: a pandas Series answers by label, but converts by position
-            indices = [indices[place] for place in range(len(indices))]
+                if type(table) is np.ndarray:
+                    indices = table[_integers(indices)]
+                else:  # as Subset asks: a pandas Series answers by label, but converts by position
+                    indices = [table[index] for index in indices]
         except Exception:
             return None
-    return _integers(indices)
+        return indices
 
 
-def _integers(indices: Any) -> np.ndarray | None:
-    try:
-        values = np.asarray(indices)
-    except (TypeError, ValueError):
-        return None
-    return values if values.ndim == 1 and values.dtype.kind in "iu" else None
+def _integers(indices: Any) -> np.ndarray:
+    values = np.asarray(indices)
+    if values.ndim != 1 or values.dtype.kind not in "iu" or not values.size:
+        raise TypeError("not a list of integers")
+    return values
 
 
 class TensorsRoute(Route):
@@ -92,26 +87,19 @@ class TensorsRoute(Route):
         self._row_bytes = sum(tensor[:1].nbytes for tensor in self._tensors)
         self.runs_user_code = self.settings.calls_worker_init_fn
 
-    def open(self, worker: Worker) -> Catalog | None:
-        """worker_init_fn may have given this worker other tensors."""
-        return Catalog(worker.dataset, recognises=False) if self.runs_user_code else None
-
     def work(self, request: Request) -> Work:
         rows = self._rows.find(request.indices)
         if rows is None:
-            return PythonRoute(self.epoch, self.catalog).work(request)
-        worker = request.worker if self.runs_user_code else None
-        gather = part(self._gather, rows, self.epoch.delivery.reserve(), worker=worker)
+            return NativeSamplesRoute(self.epoch, self.catalog).work(request)
+        gather = part(self._gather, rows, self.epoch.delivery.reserve())
         inline = not self.runs_user_code and self._budget.allows(len(rows) * self._row_bytes)
         return Work([gather], runs_inline=inline)
 
-    def _gather(
-        self, worker: Worker, own: Catalog | None, rows: np.ndarray, staging: Staging
-    ) -> Loaded:
+    def _gather(self, worker: Worker, _: object, rows: np.ndarray, staging: Staging) -> Loaded:
         worker.activity = lambda: "gathering rows"
         start, index, batch = perf_counter(), torch.from_numpy(rows), []
         with profiled("gather"):
-            for tensor in own.inner[0].dataset.tensors if own else self._tensors:
+            for tensor in self._tensors:
                 out = staging.empty((len(rows), *tensor.shape[1:]), tensor.dtype)
                 batch.append(torch.index_select(tensor, 0, index, out=out))
         return Loaded(batch, len(rows), seconds=self._budget.charge(start))
@@ -133,7 +121,7 @@ class PixelsRoute(BatchedRoute):
     def work(self, request: Request) -> Work:
         rows = self._rows.find(request.indices)
         if rows is None:
-            return PythonRoute(self.epoch, self.catalog).work(request)
+            return NativeSamplesRoute(self.epoch, self.catalog).work(request)
         request = request._replace(indices=list(request.indices))
         work = self._plan(request, self._targets(rows), [], [partial(self._fill, rows)])
         size = len(rows) * math.prod(self._shape) * self._dtype.itemsize

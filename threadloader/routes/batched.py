@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
+from ..batches.produced import mark_produced
 from ..batches.staging import ImageBuffer, Staging
+from ..isolation.current import current
 from ..isolation.streams import derive_seed
 from ..vision.batch import Chunk
 from ..vision.kernel import Progress
@@ -38,12 +40,7 @@ class Filled(NamedTuple):
     images: Report | None = None
 
 
-Fill = Callable[[Worker, Catalog | None, Batch], Filled]  # writes some rows of the images
-
-
-def _copy_target(target: Any) -> Any:
-    """Targets come from the training thread's dataset, which the user's code must not edit."""
-    return target.clone() if isinstance(target, torch.Tensor) else copy.deepcopy(target)
+Fill = Callable[[Worker, object, Batch], Filled]  # writes some rows of the images
 
 
 class BatchedRoute(Route):
@@ -54,7 +51,6 @@ class BatchedRoute(Route):
         has_init = self.settings.calls_worker_init_fn
         self._collates = self.settings.collate_fn is not default_collate
         self._maps_targets = any(inner.target_transform is not None for inner in catalog.inner)
-        self._signature = catalog.signature() if has_init else None
         self.runs_user_code = self._collates or self._maps_targets or has_init
         writers = [inner.writer for inner in catalog.inner]
         self._is_one_call = all(each.is_one_call for each in writers)
@@ -64,31 +60,20 @@ class BatchedRoute(Route):
         tables = {None if each.eraser else each.table.raw.tobytes() for each in writers}
         self._values = writers[0].table.values if len(tables) == 1 and None not in tables else None
 
-    def open(self, worker: Worker) -> Catalog | None:
-        own = Catalog(worker.dataset) if self._maps_targets or self._signature else None
-        if own and self._signature and own.signature() != self._signature:
-            raise RuntimeError(
-                "worker_init_fn changed the dataset's samples or transform, which the native route "
-                "reads once for all workers. Pass native=False."
-            )
-        return own
-
     def _plan(
         self, request: Request, targets: Any, failures: list[Failure], fills: Sequence[Fill]
     ) -> Work:
-        """Reserves the batch. Any worker may run a fill, unless a collate_fn needs them all."""
+        """Reserves the batch, and returns the parts that fill it."""
         delivery, shape = self.epoch.delivery, (len(request.indices), *self._shape)
         if self._collates:
             batch = Batch(request, delivery.scratch_images(shape, self._dtype), targets, failures)
             staging = self._reserve_staging()
-            return Work(
-                [part(self._fill_and_collate, batch, fills, staging, worker=request.worker)]
-            )
+            return Work([part(self._fill_and_collate, batch, fills, staging)])
         images = delivery.reserve_images(shape, self._dtype, self._values)
         batch = Batch(request, images, targets, failures)
         parts = [part(fill, batch) for fill in fills]
         if self._maps_targets:
-            parts.append(part(self._map_targets, batch, worker=request.worker))
+            parts.append(part(self._map_targets, batch))
         return Work(parts, partial(_finish, batch))
 
     def _write_rows(
@@ -111,34 +96,39 @@ class BatchedRoute(Route):
             failures.append(self._skip_or_raise(start + offset, indices[start + offset], error))
         return failures, progress
 
-    def _map_targets(self, worker: Worker, own: Catalog, batch: Batch) -> Filled:
-        """Applies the worker's own copy of target_transform."""
+    def _copy_target(self, target: Any) -> Any:
+        """The user's code may edit a target, and workers share those of a large dataset."""
+        if not self.settings.threaded:
+            return target
+        return target.clone() if isinstance(target, torch.Tensor) else copy.deepcopy(target)
+
+    def _map_targets(self, worker: Worker, _: object, batch: Batch) -> Filled:
         targets, failures, index = list(batch.targets), [], None
         worker.activity = lambda: f"in target_transform for {self.catalog.name_of(index)}"
         for offset, index in enumerate(batch.request.indices):
             worker.reseed(self.epoch, *batch.request.sample_key(offset))
             try:
-                transform = own.locate(index)[0].target_transform
-                target = _copy_target(targets[offset])
+                transform = self.catalog.locate(index)[0].target_transform
+                target = self._copy_target(targets[offset])
                 targets[offset] = target if transform is None else transform(target)
             except Exception as error:
                 failures.append(self._skip_or_raise(offset, index, error))
         return Filled(failures, {}, targets)
 
     def _fill_and_collate(
-        self, worker: Worker, own: Catalog, batch: Batch, fills: list[Fill], staging: Staging | None
+        self, worker: Worker, _: object, batch: Batch, fills: list[Fill], staging: Staging | None
     ) -> Loaded:
         """Makes the whole batch on one worker, and gives its rows to the user's collate_fn."""
-        results = [fill(worker, own, batch) for fill in fills]
+        results = [fill(worker, None, batch) for fill in fills]
         if self._maps_targets:
-            results.append(self._map_targets(worker, own, batch))
+            results.append(self._map_targets(worker, None, batch))
         else:
-            results.append(Filled([], {}, [_copy_target(target) for target in batch.targets]))
+            results.append(Filled([], {}, [self._copy_target(target) for target in batch.targets]))
         loaded, rows, targets = _merge(batch, results)
         if loaded.size:
             images, samples = batch.images.result(), []
             for row in rows or range(loaded.size):
-                inner, _ = self.catalog.locate(batch.request.indices[row])
+                inner = self.catalog.locate(batch.request.indices[row])[0]
                 samples.append((inner.writer.table.as_sample(images[row]), targets[row]))
             worker.reseed(self.epoch, batch.request.batch_key, "collate")
             loaded.batch, loaded.seconds["collate"] = worker.collate(samples, staging)
@@ -146,12 +136,14 @@ class BatchedRoute(Route):
 
 
 def _finish(batch: Batch, results: list[Filled]) -> Loaded:
-    """Makes `[images, targets]` as default_collate would, on the training thread."""
+    """Makes `[images, targets]` as default_collate would."""
     loaded, rows, targets = _merge(batch, results)
     if loaded.size:
         targets = targets if rows is None else [targets[row] for row in rows]
         collated = targets if isinstance(targets, torch.Tensor) else default_collate(targets)
         loaded.batch = [batch.images.result(rows), collated]
+        if current.worker_info is not None:  # target_transform may have used a GPU
+            loaded.batch = mark_produced(loaded.batch)
     return loaded
 
 

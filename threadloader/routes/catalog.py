@@ -17,10 +17,14 @@ Locate = Callable[[Any], tuple[InnerDataset, Any]]  # from an index to its datas
 class Catalog:
     """A dataset taken apart into its inner ones. Indexing it loads samples natively if it can."""
 
-    def __init__(self, dataset: Any, recognises: bool = True) -> None:
+    def __init__(
+        self, dataset: Any, recognises: bool = True, like: "Catalog | None" = None
+    ) -> None:
+        """`like` is a catalog with the very same transforms, whose stages are used again."""
         self.dataset = dataset
         self.inner: list[InnerDataset] = []
-        made: dict[tuple[int, str], list[Stage]] = {}
+        self._stages: dict[tuple[int, str], list[Stage]] = like._stages if like else {}
+        made = self._stages
 
         def stages_for(transform: Any, mode: str) -> list[Stage]:
             if (id(transform), mode) not in made:

@@ -9,6 +9,7 @@ from ..vision.kernel import Progress
 from ..vision.local import BY_KERNEL, DECODED, reporting
 from .base import Work
 from .batched import Batch, BatchedRoute, Fill, Filled
+from .python import NativeSamplesRoute
 from .recognition import InnerDataset
 from .records import Failure, Request
 from .worker import Worker
@@ -24,6 +25,8 @@ class ImagesRoute(BatchedRoute):
 
     def work(self, request: Request) -> Work:
         request = request._replace(indices=list(request.indices))
+        if not request.indices:  # what an empty batch looks like is up to collate_fn
+            return NativeSamplesRoute(self.epoch, self.catalog).work(request)
         owners: list[InnerDataset | None] = []
         paths, targets, failures = [], [], []
         for offset, index in enumerate(request.indices):

@@ -1,6 +1,7 @@
 """Batches that a worker makes sample by sample from a map-style dataset."""
 
 import reprlib
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch.utils.data import Subset
 from ..batches.staging import Staging
 from ..engine.profiling import profiled
 from .base import Route, Work
-from .catalog import Catalog
 from .recognition import is_unmodified
 from .records import Failure, Loaded, Request
 from .worker import Worker, part
@@ -23,16 +23,15 @@ Fetched = tuple[Any, int, list[Failure]]  # the samples, their number, and those
 class PythonRoute(Route):
     """Runs the dataset's own code, on the worker that torch would use and so with its draws."""
 
-    _uses_kernel = False
+    def _dataset_of(self, worker: Worker) -> Any:
+        return worker.dataset
 
     def work(self, request: Request) -> Work:
         load = self._with_deferred_images(self._load)
         return Work([part(load, request, self._reserve_staging(), worker=request.worker)])
 
-    def _load(
-        self, worker: Worker, own: Catalog | None, request: Request, staging: Staging | None
-    ) -> Loaded:
-        dataset = own if own and self._uses_kernel else worker.dataset
+    def _load(self, worker: Worker, _: object, request: Request, staging: Staging | None) -> Loaded:
+        dataset = self._dataset_of(worker)
         batched, start = self.settings.batched, perf_counter()
         fetch = self._fetch_batch if batched and _has_getitems(dataset) else self._fetch_each
         with profiled("load"):
@@ -83,11 +82,12 @@ class PythonRoute(Route):
 class NativeSamplesRoute(PythonRoute):
     """Has the kernel make each sample of a recognised dataset, where it cannot make batches."""
 
-    _uses_kernel = True
+    def _dataset_of(self, worker: Worker) -> Any:
+        return self.catalog if self._knows_a_part else worker.dataset
 
-    def open(self, worker: Worker) -> Catalog | None:
-        catalog = Catalog(worker.dataset)  # worker_init_fn may have changed it
-        return catalog if catalog.recognised() else None
+    @cached_property
+    def _knows_a_part(self) -> bool:
+        return bool(self.catalog.recognised())
 
 
 def _has_getitems(dataset: Any) -> bool:

@@ -116,7 +116,7 @@ def recognise(dataset: Any, stages_for: Callable[[Any, str], list[Stage]]) -> In
         return InnerDataset(dataset, obstacle=obstacle, advice=advice)
 
     if is_unmodified(dataset, TensorDataset):
-        if all(map(_is_plain, dataset.tensors)):
+        if all(map(is_plain_tensor, dataset.tensors)):
             return InnerDataset(dataset, Kind.TENSORS)
         obstacle = "the TensorDataset holds something other than plain CPU tensors"
         return unknown(obstacle, "use those")
@@ -149,7 +149,7 @@ def path_in(dataset: Any, index: Any) -> str | None:
     return os.fsdecode(dataset.samples[index][0]) if names & _FOLDERS else None
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain_tensor(tensor: Any) -> bool:
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
         return False
     return tensor.is_cpu and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
@@ -168,7 +168,7 @@ def _loads_with_pillow(dataset: Any) -> bool:
 
 
 def _pixels_of(data: Any, dimensions: int) -> np.ndarray | None:
-    pixels = data.numpy() if _is_plain(data) and data.dtype == torch.uint8 else data
+    pixels = data.numpy() if is_plain_tensor(data) and data.dtype == torch.uint8 else data
     if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8:
         return None
     return pixels if pixels.ndim == dimensions and pixels.shape[3:] in ((), (3,)) else None

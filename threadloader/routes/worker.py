@@ -91,7 +91,7 @@ class Worker:
 
     def reseed(self, epoch: Epoch, *position: int | str) -> None:
         """With `seed=`, makes the draws that follow depend on `position` alone."""
-        if epoch.settings.seed is not None:
+        if epoch.settings.seeded and self.scope.streams:  # it has none if it runs no user code
             self.scope.restart_randomness(derive_seed(epoch.key, *position))
 
     def check_stopping(self) -> None:

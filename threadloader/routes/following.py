@@ -1,0 +1,126 @@
+"""Has a native route read the same dataset as `__getitem__` would under torch's loader.
+
+Without workers that is the dataset itself, as it is at each batch. Workers that run the user's code
+read their own copies, which that code may edit. Any others share a snapshot from the epoch's start.
+"""
+
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from ..batches.delivery import Delivery
+from ..vision.recognise import known_name
+from .base import Route, Work
+from .catalog import Catalog
+from .choice import RouteChoice, choose_route
+from .python import NativeSamplesRoute
+from .records import Epoch, Loaded, Request
+from .tables import datasets_in, snapshot
+from .worker import Worker, part
+
+
+def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
+    route, settings = choice.route(epoch, choice.catalog), epoch.settings
+    if not choice.native_catalog:
+        return route
+    if not settings.threaded:
+        return LiveRoute(route)
+    if route.runs_user_code:
+        return OwnCopyRoute(route)
+    if settings.isolation != "none":
+        dataset, detector = snapshot(settings.dataset, deep=settings.isolation == "deep")
+        route = choice.route(epoch, Catalog(dataset, like=choice.catalog))
+        route.detector = detector
+    return route
+
+
+class _Wrapper(Route):
+    def __init__(self, route: Route) -> None:
+        super().__init__(route.epoch, route.catalog)
+        self._route, self._kind = route, type(route)
+        self.runs_user_code, self.may_hold_gil = route.runs_user_code, route.may_hold_gil
+
+    def _route_for(self, dataset: Any) -> Route:
+        """The same kind of route if that still applies, and else one that can load anything."""
+        choice = choose_route(replace(self.settings, dataset=dataset, native=None))
+        kind = self._kind if choice.route is self._kind else NativeSamplesRoute
+        return kind(self.epoch, choice.catalog)
+
+
+class LiveRoute(_Wrapper):
+    """Makes the route anew whenever the dataset or its transform has been edited."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route)
+        self._attributes = _Attributes(route.catalog)
+
+    def work(self, request: Request, delivery: Delivery | None = None) -> Work:
+        if self._attributes.have_changed():
+            self._route = self._route_for(self.catalog.dataset)
+            self._attributes = _Attributes(self._route.catalog)
+        if delivery is None:
+            return self._route.work(request)
+        try:
+            self._route.epoch = self.epoch._replace(delivery=delivery)
+            return self._route.work(request)
+        finally:
+            self._route.epoch = self.epoch  # or it would keep the batch's memory
+
+
+class OwnCopyRoute(_Wrapper):
+    """Has each batch planned and made by the worker that torch would use, from its own copy."""
+
+    def open(self, worker: Worker) -> LiveRoute:
+        return LiveRoute(self._route_for(worker.dataset))
+
+    def work(self, request: Request) -> Work:
+        delivery = self.epoch.delivery.for_one_batch()
+        return Work([part(self._load, request, delivery, worker=request.worker)])
+
+    def _load(self, worker: Worker, own: LiveRoute, request: Request, delivery: Delivery) -> Loaded:
+        worker.activity = lambda: "looking up its samples"
+        work = own.work(request, delivery)
+        return work.finish([each.run(worker) for each in work.parts])
+
+
+class _Attributes:
+    """Tells in microseconds whether anything has changed that a route reads just once."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._views: dict[int, Any] = {}  # of the values in each object, list and dict
+        self._arrays: list[Any] = []
+        for _, each in datasets_in(catalog.dataset):
+            if type(each) in (Subset, ConcatDataset):
+                self._views[id(each)] = vars(each).values()
+            if type(each) is ConcatDataset:
+                self._views |= {id(held): held for held in (each.datasets, each.cumulative_sizes)}
+        for inner in catalog.recognised():
+            self._views[id(inner.dataset)] = vars(inner.dataset).values()
+            self._add_setting(getattr(inner.dataset, "transform", None))
+        self._values = [*chain(*self._views.values())]  # kept, so that no id is used again
+        self._state = self._read()
+
+    def have_changed(self) -> bool:
+        return self._read() != self._state
+
+    def _read(self) -> list[Any]:
+        return [*map(id, chain(*self._views.values())), *(a.tolist() for a in self._arrays)]
+
+    def _add_setting(self, value: Any) -> None:
+        if id(value) in self._views:
+            return
+        parts: Any = ()
+        if isinstance(value, torch.Tensor | np.ndarray):
+            self._arrays.append(value)
+        elif isinstance(value, list | tuple | dict):
+            parts = self._views[id(value)] = value.values() if isinstance(value, dict) else value
+        elif callable(value):
+            names = vars(value) if known_name(value) else {}
+            self._views[id(value)] = names.values()
+            parts = [held for name, held in names.items() if name[0] != "_" or name == "_modules"]
+        for each in parts:
+            self._add_setting(each)
