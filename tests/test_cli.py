@@ -9,6 +9,7 @@ import pytest
 import threadloader
 from threadloader.bench.photos import write_photos
 from threadloader.cli import main
+from threadloader.vision import kernel
 
 
 def test_bench_runs_from_anywhere_without_torchvision(tmp_path):
@@ -47,6 +48,13 @@ def test_a_bad_number_is_refused(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["bench", flag])
     assert "number above 0" in capsys.readouterr().err
+
+
+def test_the_version_says_when_the_kernel_is_missing(capsys, monkeypatch):
+    monkeypatch.setattr(kernel, "MISSING", "Lost at 100%.")
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"threadloader {threadloader.__version__}. Lost at 100%.\n"
 
 
 def test_a_command_is_required(capsys):

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
 
+import threadloader
 from tests.vision.rendering import needs_kernel
 
 pytest.importorskip("build")
@@ -40,7 +42,9 @@ def install_and_use(requirement, folder, *flags, **variables):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A copy, so that no build leaves anything in the checkout."""
-    unwanted = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "data", "dist")
+    unwanted = shutil.ignore_patterns(
+        ".*", "*.so", "*.egg-info", "build", "data", "dist", "site", "wheelhouse"
+    )
     return shutil.copytree(CHECKOUT, tmp_path_factory.mktemp("source") / "copy", ignore=unwanted)
 
 
@@ -53,9 +57,47 @@ def dist(source, tmp_path_factory):
 
 
 @needs_kernel
-@pytest.mark.parametrize("suffix", [".whl", ".gz"])
-def test_from_a_wheel_and_a_source_distribution(dist, suffix, tmp_path):
-    install_and_use(dist[suffix], tmp_path, "--kernel")
+def test_from_a_wheel(dist, tmp_path):
+    install_and_use(dist[".whl"], tmp_path, "--kernel")
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        assert "-cp311-abi3-" in dist[".whl"].name
+    command = tmp_path / "site" / "bin" / "threadloader", "--version"
+    version = run(*command, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert version.startswith(f"threadloader {threadloader.__version__}, with the native kernel")
+
+
+@needs_kernel
+def test_from_a_source_distribution_where_the_flags_lead_to_another_libjpeg(dist, tmp_path):
+    """As conda's do, in an environment that has IJG's."""
+    (other := tmp_path / "other").mkdir()
+    for name in ("jpeglib.h", "jconfig.h", "jmorecfg.h", "libjpeg.so"):
+        (other / name).write_text("#error the wrong libjpeg")
+    flags = {"CFLAGS": f"-I{other}", "LDFLAGS": f"-L{other}"}
+    install_and_use(dist[".gz"], tmp_path, "--kernel", **flags)
+
+
+@pytest.mark.skipif(not Path("/etc/debian_version").exists(), reason="needs Debian's layout")
+def test_a_chosen_prefix_may_have_debians_layout(source, tmp_path):
+    arguments = "setup.py", "build_ext", "--build-temp", tmp_path, "--build-lib", tmp_path
+    commands = run(
+        sys.executable, *arguments, cwd=source, JPEG_TURBO_PREFIX="/usr", CC="echo", LDSHARED="echo"
+    )
+    assert f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}/libjpeg.so" in commands
+    assert (tmp_path / "libjpeg-turbo" / "jconfig.h").is_file()
+
+
+def test_a_chosen_prefix_without_libjpeg_turbo_fails_the_install(dist, tmp_path):
+    with pytest.raises(AssertionError, match="JPEG_TURBO_PREFIX=.* lacks libjpeg-turbo's"):
+        install_and_use(dist[".gz"], tmp_path, JPEG_TURBO_PREFIX=str(tmp_path))
+
+
+def test_a_kernel_of_an_older_build_is_not_left_to_shadow_the_new_one(source, tmp_path):
+    old = tmp_path / "threadloader" / "vision" / f"_kernel{EXTENSION_SUFFIXES[0]}"
+    old.parent.mkdir(parents=True)
+    old.touch()
+    arguments = "setup.py", "build_ext", "--build-temp", tmp_path, "--build-lib", tmp_path
+    run(sys.executable, *arguments, cwd=source, CC="echo", LDSHARED="echo")
+    assert not old.exists()
 
 
 def test_the_source_distribution_has_what_the_tests_need(dist):
@@ -77,8 +119,11 @@ def test_from_a_git_url(source, tmp_path):
 
 @pytest.mark.parametrize("missing", ["compiler", "headers"])
 def test_without_build_tools_it_works_and_says_what_is_missing(dist, missing, tmp_path):
-    (tmp_path / "jpeglib.h").write_text("#error jpeglib.h: No such file or directory")
-    variables = {"CC": "no-such-compiler"} if missing == "compiler" else {"CFLAGS": f"-I{tmp_path}"}
+    for name in ("include/jpeglib.h", "include/jmorecfg.h", "lib/libjpeg.a"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("#error jpeg_crop_scanline")
+    broken = {"JPEG_TURBO_PREFIX": str(tmp_path)}
+    variables = {"CC": "no-such-compiler"} if missing == "compiler" else broken
     assert "libjpeg-turbo's headers" in install_and_use(dist[".gz"], tmp_path, **variables)
 
 

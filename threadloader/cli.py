@@ -1,4 +1,4 @@
-"""`python -m threadloader COMMAND`: arguments in, an exit status out.
+"""`threadloader COMMAND`, or `python -m threadloader COMMAND`: arguments in, a status out.
 
 Each command imports what it needs when it runs, so that none pays for another's imports.
 """
@@ -9,7 +9,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-PROGRAM = "python -m threadloader"
+from . import __version__
+from .vision import kernel
+
+PROGRAM = "threadloader"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=PROGRAM)
+    state = f", with the native kernel ({kernel.INSTRUCTION_SET})"
+    version = f"{PROGRAM} {__version__}" + (f". {kernel.MISSING}" if kernel.MISSING else state)
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, run: Callable[..., int], summary: str) -> argparse.ArgumentParser:

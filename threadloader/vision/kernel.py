@@ -21,21 +21,20 @@ from .program import Size
 try:
     from . import _kernel
 except ImportError as error:
-    _SUPPLIER = (
-        "xcode-select --install; brew install jpeg-turbo"
-        if sys.platform == "darwin"
-        else "apt install gcc libjpeg62-turbo-dev (Debian), libjpeg-turbo8-dev (Ubuntu), or "
-        "dnf install gcc libjpeg-turbo-devel"
-    )
-    _REMEDY = (
-        "It does not build on Windows itself, but does under WSL."
-        if sys.platform == "win32"
-        else f"Building it needs a C compiler and libjpeg-turbo's headers: {_SUPPLIER}. Then "
-        "install threadloader again with pip's --force-reinstall --no-deps --no-cache-dir."
+    _SUPPLIER = {
+        "darwin": "xcode-select --install; brew install jpeg-turbo",
+        "win32": "Visual Studio's Build Tools, and conda install -c conda-forge libjpeg-turbo or "
+        "libjpeg-turbo's own installer",
+    }.get(
+        sys.platform,
+        "apt install gcc libjpeg-dev python3-dev, or dnf install gcc libjpeg-turbo-devel "
+        "python3-devel",
     )
     MISSING: str | None = (
         f"threadloader's native kernel is missing ({error}), so images load through Pillow at "
-        f"about the speed of torch's loader. {_REMEDY}"
+        "about the speed of torch's loader. Building it needs a C compiler and libjpeg-turbo's "
+        f"headers: {_SUPPLIER}. Then install threadloader again with pip's --force-reinstall "
+        "--no-deps --no-cache-dir, and with THREADLOADER_REQUIRE_KERNEL=1 set to see any error."
     )
     INSTRUCTION_SET = ""
 else:

@@ -21,12 +21,12 @@ PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *paths)
 {
     if (!PyTuple_Check(paths))
         return PyErr_Format(PyExc_TypeError, "paths must be a tuple");
-    Py_ssize_t count = PyTuple_GET_SIZE(paths);
+    Py_ssize_t count = PyTuple_Size(paths);
     Query *queries = PyMem_Calloc((size_t)count + 1, sizeof *queries);
     if (!queries)
         return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (!PyUnicode_FSConverter(PyTuple_GET_ITEM(paths, i), &queries[i].path)) {
+        if (!PyUnicode_FSConverter(PyTuple_GetItem(paths, i), &queries[i].path)) {
             queries[i].path = NULL;
             PyErr_Clear(); /* whoever opens it will say what is wrong */
         }
@@ -34,7 +34,7 @@ PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *paths)
     Py_BEGIN_ALLOW_THREADS
     for (Query *query = queries; query < queries + count; query++)
         query->is_regular =
-            query->path && regular_file_version(PyBytes_AS_STRING(query->path), &query->version);
+            query->path && regular_file_version(PyBytes_AsString(query->path), &query->version);
     Py_END_ALLOW_THREADS
     PyObject *answers = PyList_New(0);
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -78,7 +78,7 @@ PyObject *read_whole_file(PyObject *Py_UNUSED(module), PyObject *arguments)
         double seconds;
         Py_BEGIN_ALLOW_THREADS
         seconds = -monotonic_seconds();
-        is_whole = read_all(PyBytes_AS_STRING(path), PyBytes_AS_STRING(data), (size_t)size);
+        is_whole = read_all(PyBytes_AsString(path), PyBytes_AsString(data), (size_t)size);
         seconds += monotonic_seconds();
         Py_END_ALLOW_THREADS
         result = Py_BuildValue("Od", is_whole ? data : Py_None, seconds);

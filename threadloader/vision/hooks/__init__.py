@@ -17,6 +17,8 @@ _NO_IMAGES = (torch.Tensor, str, int, float, bytes, np.generic, type(None))
 
 def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
     """Defers this thread's images meanwhile. Call `finish` before leaving."""
+    if is_wanted:
+        kernel.warn_if_missing()
     if not is_wanted or kernel.MISSING or not probes.is_exact("pending"):
         return deferring(False)
     hook_pillow()
