@@ -1,5 +1,6 @@
 """Datasets and checks that the loader's tests share."""
 
+import os
 import random
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -73,6 +75,8 @@ def assert_same(ours, theirs):
 
 def forked_loader(*args, **options):
     if options.get("num_workers"):
+        if not hasattr(os, "fork"):
+            pytest.skip("needs torch's forked workers to compare with")
         options["multiprocessing_context"] = "fork"
     return torch.utils.data.DataLoader(*args, **options)
 

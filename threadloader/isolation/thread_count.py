@@ -1,6 +1,7 @@
 """Sets how many threads torch's operators use, for the calling thread alone."""
 
 import ctypes
+import sys
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -10,10 +11,12 @@ import torch
 
 @cache
 def _setters() -> list[Any]:
+    # Windows looks for a name in one library alone. Other systems search what it links to.
+    library = "libiomp5md.dll" if sys.platform == "win32" else torch._C.__file__
     found = []
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
         with suppress(OSError, AttributeError):  # a build without OpenMP or without MKL
-            found.append(ctypes.CDLL(torch._C.__file__)[name])  # searches torch's libraries too
+            found.append(ctypes.CDLL(library)[name])
     return found
 
 
