@@ -1,13 +1,17 @@
-/* Runs the kernel without Python or libjpeg, so that it can be built for another processor.
-   Usage: driver INSTRUCTION_SET < cases > results. test_kernel_simd.py writes the cases. */
+/* Runs the kernel without Python, so that it can be built for another processor or library.
+   Usage: driver INSTRUCTION_SET < cases > results. cases.py writes the cases. The first byte of the
+   results tells whether the kernel's own decoder is in use. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "render.h"
+#include "jpeg.h"
+#include "sample.h"
 
+/* The program, the table and the source follow it. A source without a width is a JPEG file. */
 typedef struct {
-    int32_t width, height, program_bytes, value_bytes, channels_last, key;
+    int32_t program_bytes, source_bytes, source_width, source_channels;
+    int32_t width, height, channels, channels_last, value_bytes, is_identity, key, reduced_decode;
 } Case;
 
 static void require(bool condition, const char *complaint)
@@ -18,36 +22,38 @@ static void require(bool condition, const char *complaint)
     }
 }
 
-static void take(void *into, size_t size)
+static void *take(size_t size)
 {
-    require(fread(into, 1, size, stdin) == size, "the input ends within a case");
+    void *memory = malloc(size + 1);
+    require(memory && fread(memory, 1, size, stdin) == size, "the input ends within a case");
+    return memory;
 }
 
-static void run_case(const Case *each, const Simd *simd, Scratch *scratch)
+static void run_case(const Case *each, const Simd *simd)
 {
-    Op ops[MAX_OPS * (1 + TABLE_BYTES / sizeof(Op))];
-    uint64_t table[3 * 256];
-    take(ops, each->program_bytes);
-    Program program = {ops, ops + each->program_bytes / sizeof *ops};
-    take(table, 3 * 256 * each->value_bytes);
-    Image source = scratch_image(scratch, SLOT_FILE, each->width, each->height);
-    for (int y = 0; y < source.height; y++)
-        take(row_of(&source, y), (size_t)source.width * PIXEL_BYTES);
-
-    Steps steps;
-    Regions regions;
-    require(resolve_steps(&steps, program, each->width, each->height, each->key, 0) == DONE,
-            "the program does not fit the image");
-    find_regions(&regions, &steps);
-    Image image = part_of(&source, regions.needed[0]);
-    require(render(&image, &steps, &regions, scratch, simd) == DONE, "out of memory");
-
-    size_t size = (size_t)3 * steps.width * steps.height * each->value_bytes;
-    Output output = {.values = malloc(size), .table = table, .value_bytes = each->value_bytes,
-                     .channels = 3, .channels_last = each->channels_last};
-    simd->store(&output, &image);
+    Op *ops = take(each->program_bytes);
+    void *table = take(3 * 256 * each->value_bytes), *data = take(each->source_bytes);
+    const int channels = each->source_channels, row_bytes = each->source_width * channels;
+    const Source source = {
+        .kind = row_bytes ? SOURCE_PIXELS : SOURCE_ENCODED,
+        .data = data,
+        .size = each->source_bytes,
+        .width = each->source_width,
+        .height = row_bytes ? each->source_bytes / row_bytes : 0,
+        .strides = {row_bytes, channels, channels > 1},
+        .is_padded = channels == PIXEL_BYTES,
+        .program = {ops, ops + each->program_bytes / sizeof *ops},
+    };
+    const Recipe recipe = {.key = each->key, .width = each->width, .height = each->height,
+                           .max_pixels = 1e9, .reduced_decode = each->reduced_decode, .simd = simd};
+    const size_t size = (size_t)each->channels * each->width * each->height * each->value_bytes;
+    const Output output = {.values = malloc(size), .table = table, .value_bytes = each->value_bytes,
+                           .channels = each->channels, .channels_last = each->channels_last,
+                           .is_identity = each->is_identity};
+    Timing timing = {0};
+    require(make_sample(&output, &source, &recipe, 0, &timing) == DONE, "a case has failed");
     fwrite(output.values, 1, size, stdout);
-    free(output.values);
+    free(output.values), free(data), free(table), free(ops);
 }
 
 int main(int count, char **arguments)
@@ -57,7 +63,8 @@ int main(int count, char **arguments)
         if (count == 2 && all[i] && strcmp(all[i]->name, arguments[1]) == 0)
             simd = all[i];
     require(simd, "this processor lacks that instruction set");
+    putchar(jpeg_own_decoder_agrees());
     for (Case each; fread(&each, sizeof each, 1, stdin);)
-        run_case(&each, simd, scratch_of_thread());
+        run_case(&each, simd);
     return 0;
 }

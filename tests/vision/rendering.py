@@ -18,6 +18,24 @@ from threadloader.vision.program import LUMA, MAX_BLUR_RADIUS, Opcode, encode
 needs_kernel = pytest.mark.skipif(bool(kernel.MISSING), reason="the native kernel is not built")
 
 START_OF_SCAN, END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+FULL = (1, 1)
+SAMPLINGS = {
+    "444": [FULL, FULL, FULL],
+    "422": [(2, 1), FULL, FULL],
+    "420": [(2, 2), FULL, FULL],
+    "440": [(1, 2), FULL, FULL],
+    "411": [(4, 1), FULL, FULL],
+    "441": [(1, 4), FULL, FULL],
+    "410": [(4, 2), FULL, FULL],
+    "410-upright": [(2, 4), FULL, FULL],
+    "311": [(3, 1), FULL, FULL],
+    "422-in-tall-units": [(2, 2), (1, 2), (1, 2)],
+    "440-in-wide-units": [(2, 2), (2, 1), (2, 1)],
+    "unequal-chroma": [(2, 2), (2, 1), FULL],
+    "coarse-luma": [FULL, (2, 2), (2, 2)],
+    "grey": [FULL],
+    "grey-2x2": [(2, 2)],
+}
 
 
 def needs_format(format):

@@ -1,5 +1,7 @@
 """The kernel unpacks coefficients itself, and leaves damaged data to libjpeg."""
 
+import struct
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,6 +16,7 @@ from tests.vision.rendering import (
     needs_kernel,
     part_of,
     random_crops,
+    segment,
 )
 from threadloader.vision import kernel
 
@@ -46,6 +49,33 @@ def textures(rng):
 def test_long_codes_long_runs_and_full_blocks(texture, quality, optimize, chroma, seed):
     image = Image.fromarray(textures(np.random.default_rng(seed))[texture].astype(np.uint8))
     assert_as_pillow(encode(image, quality=quality, optimize=optimize, subsampling=chroma), seed)
+
+
+def random_code(symbols, rng):
+    """A Huffman table of any shape, in which only the code of sixteen ones is left free."""
+    lengths = [*range(1, 17)]
+    while len(lengths) < len(symbols):
+        short = [each for each in lengths if each < 16]
+        lengths.remove(split := min(rng.choice(short, rng.integers(1, 4))))
+        lengths += [split + 1] * 2
+    return bytes([*np.bincount(lengths, minlength=17)[1:].tolist(), *rng.permutation(symbols)])
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_bits_under_random_tables(seed):
+    """They have what no encoder writes: runs past a block's end, huge values, one-bit codes."""
+    rng = np.random.default_rng(seed)
+    count, largest = rng.choice([16, 20, 60, 250]), rng.choice([2, 6, 11, 16])
+    symbols = rng.integers(0, rng.choice([2, 16]), count) << 4 | rng.integers(0, largest, count)
+    tables = b"\x00" + random_code(np.arange(16) % 5, rng) + b"\x10" + random_code(symbols, rng)
+    parts = [
+        segment(0xDB, bytes([0, *[1] * 64])),
+        segment(0xC0, struct.pack(">BHH", 8, 48, 48) + b"\1\1\x11\0"),
+        segment(0xC4, tables),
+        segment(0xDA, b"\1\1\0\0\x3f\0"),
+        rng.integers(0, 255, 9000, dtype=np.uint8).tobytes(),
+    ]
+    assert_as_pillow(b"\xff\xd8" + b"".join(parts) + END_OF_IMAGE, seed)
 
 
 DAMAGE = {

@@ -1,6 +1,7 @@
 """The kernel's own decoder: a part of a file must equal that part of Pillow's whole."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from tests.pictures import RESIZE_SLACK, encode, picture, pillow_decode
 from tests.vision.rendering import (
     END_OF_IMAGE,
+    SAMPLINGS,
     START_OF_SCAN,
     crop_in_batch,
     needs_kernel,
@@ -29,24 +31,6 @@ pytestmark = needs_kernel
 
 sides = st.integers(1, 110)
 seeds = st.integers(0, 999)
-FULL = (1, 1)
-SAMPLINGS = {
-    "444": [FULL, FULL, FULL],
-    "422": [(2, 1), FULL, FULL],
-    "420": [(2, 2), FULL, FULL],
-    "440": [(1, 2), FULL, FULL],
-    "411": [(4, 1), FULL, FULL],
-    "441": [(1, 4), FULL, FULL],
-    "410": [(4, 2), FULL, FULL],
-    "410-upright": [(2, 4), FULL, FULL],
-    "311": [(3, 1), FULL, FULL],
-    "422-in-tall-units": [(2, 2), (1, 2), (1, 2)],
-    "440-in-wide-units": [(2, 2), (2, 1), (2, 1)],
-    "unequal-chroma": [(2, 2), (2, 1), FULL],
-    "coarse-luma": [FULL, (2, 2), (2, 2)],
-    "grey": [FULL],
-    "grey-2x2": [(2, 2)],
-}
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +48,10 @@ def assert_crops_equal_pillows(data, seed=0, count=8):
     assert kernel.jpeg_size(data) == whole.size
     for crop in random_crops(whole.size, count, seed):
         assert np.array_equal(crop_in_batch(data, crop), part_of(whole, crop)), crop
+
+
+def test_the_kernels_own_decoder_is_in_use():
+    assert kernel._kernel.own_decoder_agrees()
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -91,6 +79,24 @@ def test_every_start_and_end_of_a_crop(sampling):
         for length in range(1, 54 - start):
             crop = Crop(start, start, length, length)
             assert np.array_equal(crop_in_batch(data, crop), part_of(whole, crop)), crop
+
+
+def test_every_pair_of_chroma_levels():
+    """Flat blocks at the best quality come out of the inverse DCT as they went in."""
+    cb, cr = np.mgrid[:256, :256].astype(np.uint8)
+    flat = np.dstack([(cb * 7 + cr * 13) // 2 + 64, cb, cr]).repeat(8, 0).repeat(8, 1)
+    image = Image.frombytes("YCbCr", (2048, 2048), flat.tobytes())
+    assert_crops_equal_pillows(encode(image, quality=100, subsampling=0), count=0)
+
+
+@pytest.mark.parametrize("step", [40, 90, 255])
+@pytest.mark.parametrize("chroma", [0, 2])
+def test_coefficients_that_overflow_give_libjpegs_pixels(step, chroma, monkeypatch):
+    data = encode(picture(90, 80), quality=100, subsampling=chroma)
+    data = re.sub(rb"\x01{64}(?=\xff)", bytes([step]) * 64, data)  # the quantisation tables
+    ours = crop_in_batch(data, Crop(0, 0, 90, 80))
+    monkeypatch.setattr(kernel, "INSTRUCTION_SET", "scalar")
+    assert np.array_equal(ours, crop_in_batch(data, Crop(0, 0, 90, 80)))
 
 
 @pytest.mark.parametrize("progressive", [False, True])

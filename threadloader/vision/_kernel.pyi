@@ -38,3 +38,6 @@ def read_whole_file(path: str, size: int, /) -> tuple[bytes | None, float]:
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, fastest first."""
+
+def own_decoder_agrees() -> bool:
+    """Whether the kernel's decoding passed its trial against libjpeg's, and so is in use."""

@@ -1,37 +1,27 @@
 #include "huffman.h"
 
-#include <string.h>
+#include "code_tables.h"
 
-#define INDEX_BITS 10
-#define ENTRIES (1 << INDEX_BITS)
-#define LONGEST_CODE 16
-#define LAST 63 /* of a block's coefficients */
 /* The end of the data is checked between units, and one can take 10 * 64 * 31 bits. */
 #define OVERRUN_BYTES 4096
 
-/* One symbol with its value bits, and perhaps before it a short one that is decoded already. */
 typedef struct {
-    uint8_t bits;    /* that both take; 0 for a code longer than the index */
-    uint8_t advance; /* through the block, by both; past its end for the symbol that ends it */
-    int8_t early_value;
-    uint8_t early_run : 4, size : 4; /* zeros before the early value; bits of the last value */
-} Entry;
-
-typedef struct {
-    Entry single[ENTRIES], pair[ENTRIES];
-    /* By length: the first code that is too large for it, and where a code's symbol lies. */
-    int32_t limit[LONGEST_CODE + 1], offset[LONGEST_CODE + 1];
-    const uint8_t *symbols;
-} Table;
-
-typedef struct {
-    uint64_t bits; /* the next ones, from the top */
-    unsigned count;
+    uint64_t bits;  /* the next ones, from the top */
+    unsigned count; /* of those that `next` has moved past */
     const uint8_t *next;
 } Reader;
 
+/* One of the blocks of a unit. */
 typedef struct {
-    Table dc[NUM_HUFF_TBLS], ac[NUM_HUFF_TBLS];
+    const Codes *dc;
+    const AcTable *ac;
+    unsigned *last_dc;
+} Member;
+
+typedef struct {
+    AcTable ac[NUM_HUFF_TBLS];
+    Codes dc[NUM_HUFF_TBLS];
+    Member members[D_MAX_BLOCKS_IN_MCU];
     Reader reader;
     const uint8_t *packed, *packed_end; /* what is left of the file */
     size_t length;                      /* of `data` */
@@ -54,69 +44,20 @@ static const uint8_t PLACE[LAST + 1] = {
     30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, 63,
 };
 
-static Entry entry_of(int symbol, int length)
-{
-    int run = symbol >> 4, size = symbol & 15;
-    bool ends_block = !size && run != 15;
-    return (Entry){.bits = length + size, .advance = ends_block ? LAST + 1 : run + 1, .size = size};
-}
-
-/* The signed value in the low `size` bits. */
-INLINE int value_of(uint64_t bits, unsigned size)
-{
-    int mask = (1 << size) - 1, raw = (int)(bits & (unsigned)mask);
-    return raw - (mask & -(2 * raw <= mask));
-}
-
-/* libjpeg has checked that the codes fit their lengths. */
-static void fill_singles(Table *table, const JHUFF_TBL *source)
-{
-    int code = 0, symbol = 0;
-    Entry *next = table->single;
-    for (int length = 1; length <= LONGEST_CODE; length++, code *= 2) {
-        table->offset[length] = symbol - code;
-        for (int i = 0; i < source->bits[length]; i++, code++) {
-            Entry entry = entry_of(source->huffval[symbol++], length);
-            for (int copies = ENTRIES >> length; copies--;)
-                *next++ = entry;
-        }
-        table->limit[length] = code;
-    }
-    memset(next, 0, (size_t)(table->single + ENTRIES - next) * sizeof *next);
-    table->symbols = source->huffval;
-}
-
-static void fill_pairs(Table *table)
-{
-    for (unsigned index = 0; index < ENTRIES; index++) {
-        const Entry early = table->pair[index] = table->single[index];
-        if (!early.bits || early.bits >= INDEX_BITS || early.advance > LAST || early.size > 7)
-            continue;
-        Entry both = table->single[(index << early.bits) % ENTRIES];
-        if (!both.bits || early.bits + both.bits - both.size > INDEX_BITS)
-            continue;
-        both.bits += early.bits;
-        both.advance += early.advance;
-        both.early_run = early.advance - 1;
-        both.early_value = (int8_t)value_of(index >> (INDEX_BITS - early.bits), early.size);
-        table->pair[index] = both;
-    }
-}
-
 static void give_up(j_decompress_ptr info) { info->err->error_exit((j_common_ptr)info); }
 
-static Entry long_code(j_decompress_ptr info, const Table *table, uint64_t bits)
+INLINE Code long_code(j_decompress_ptr info, const Codes *codes, uint64_t bits)
 {
-    for (int length = INDEX_BITS + 1; length <= LONGEST_CODE; length++) {
+    for (int length = CODE_BITS + 1; length <= LONGEST_CODE; length++) {
         int code = (int)(bits >> (64 - length));
-        if (code < table->limit[length])
-            return entry_of(table->symbols[code + table->offset[length]], length);
+        if (code < codes->limit[length])
+            return (Code){(uint8_t)length, codes->symbols[code + codes->offset[length]]};
     }
     give_up(info);
     UNREACHABLE();
 }
 
-/* Leaves at least 56 bits, so that after any one step there are enough for the next index. */
+/* Leaves at least 56 bits. An index is taken before this, so that it need not wait for the load. */
 INLINE void refill(Reader *reader)
 {
     uint64_t word;
@@ -129,34 +70,61 @@ INLINE void refill(Reader *reader)
     reader->count |= 56;
 }
 
-/* Moves past `entry` and returns its last value. */
-INLINE int take(Reader *reader, Entry entry)
+INLINE void drop(Reader *reader, unsigned count)
 {
-    int value = value_of(reader->bits >> (64 - entry.bits), entry.size);
-    reader->bits <<= entry.bits;
-    reader->count -= entry.bits;
-    return value;
+    reader->bits <<= count;
+    reader->count -= count;
 }
 
-/* Unless it `stores`, the compiler leaves only the counting. */
-INLINE void read_ac(j_decompress_ptr info, Reader *reader, const Table *table, JCOEF *block,
-                    bool stores)
+/* Reads one symbol, which it returns, and its value. */
+INLINE unsigned read_symbol(j_decompress_ptr info, Reader *reader, const Codes *codes, int *value)
 {
-    for (unsigned at = 0; at < LAST;) {
-        size_t index = reader->bits >> (64 - INDEX_BITS);
-        Entry entry = table->pair[index];
+    Code code = codes->short_codes[reader->bits >> (64 - CODE_BITS)];
+    refill(reader);
+    if (UNLIKELY(!code.length))
+        code = long_code(info, codes, reader->bits);
+    unsigned size = code.symbol & 15, count = code.length + size;
+    *value = value_of(reader->bits >> (64 - count), size);
+    drop(reader, count);
+    return code.symbol;
+}
+
+/* Takes a step from coefficient `*at`, unless it reaches the last or ends the block. Without a
+   block to store into, it only counts. Returns where the step would lead. */
+INLINE size_t step(Reader *reader, const AcTable *table, JCOEF *block, size_t *at,
+                   const bool stores, const bool refills)
+{
+    const Pair *pair = &table->pairs[reader->bits >> (64 - PAIR_BITS)];
+    const Skip *skip = &table->skips[reader->bits >> (64 - SKIP_BITS)];
+    unsigned count = stores ? pair->bits : skip->bits;
+    size_t end = *at + (stores ? pair->advance : skip->advance);
+    if (refills)
         refill(reader);
-        if (UNLIKELY(at + entry.early_run >= LAST - 1)) /* the next block may follow */
-            entry = table->single[index];
-        if (UNLIKELY(!entry.bits))
-            entry = long_code(info, table, reader->bits);
-        int value = take(reader, entry);
-        if (stores) {
-            /* A symbol without a value writes 0 where there is 0 already. */
-            block[PLACE[at + entry.early_run + 1]] = entry.early_value;
-            block[PLACE[min_int((int)at + entry.advance, LAST)]] = (JCOEF)value;
-        }
-        at += entry.advance;
+    if (UNLIKELY(end >= LAST) && UNLIKELY(end - ENDS_BLOCK >= LAST))
+        return end;
+    /* A step without an early value, or a last one, writes 0 where there is 0 already. */
+    if (stores)
+        block[PLACE[*at + pair->early_advance]] = pair->early_value;
+    if (stores && end < LAST)
+        block[PLACE[end]] = (JCOEF)((reader->bits >> pair->spare_bits) + pair->bias);
+    drop(reader, count);
+    return *at = end;
+}
+
+INLINE void read_ac(j_decompress_ptr info, Reader *reader, const AcTable *table, JCOEF *block,
+                    const bool stores)
+{
+    for (size_t at = 0; at < LAST;) {
+        while (step(reader, table, block, &at, stores, true) < LAST &&
+               step(reader, table, block, &at, stores, false) < LAST)
+            continue;
+        if (at >= LAST)
+            return;
+        /* A long code, or a full block, after which the step would run into the next. */
+        int value;
+        at += advance_of(read_symbol(info, reader, &table->codes, &value));
+        if (stores && value)
+            block[PLACE[at < LAST ? at : LAST]] = (JCOEF)value;
     }
 }
 
@@ -189,7 +157,6 @@ static void restart(j_decompress_ptr info, Decoder *decoder)
     start_segment(decoder, info->restart_interval);
 }
 
-/* libjpeg has zeroed `blocks`. It passes none for the rows that it skips. */
 INLINE boolean read_unit(j_decompress_ptr info, JBLOCKROW *blocks)
 {
     Decoder *decoder = info->client_data;
@@ -203,21 +170,18 @@ INLINE boolean read_unit(j_decompress_ptr info, JBLOCKROW *blocks)
     decoder->column = column + 1 == info->MCUs_per_row ? 0 : column + 1;
 
     Reader reader = decoder->reader;
-    for (int i = 0; i < info->blocks_in_MCU; i++) {
-        int member = info->MCU_membership[i];
-        const jpeg_component_info *component = info->cur_comp_info[member];
-        const Table *dc = &decoder->dc[component->dc_tbl_no];
-        const Table *ac = &decoder->ac[component->ac_tbl_no];
-        Entry entry = dc->single[reader.bits >> (64 - INDEX_BITS)];
-        refill(&reader);
-        entry = entry.bits ? entry : long_code(info, dc, reader.bits);
-        decoder->last_dc[member] += (unsigned)take(&reader, entry);
-        if (wanted) {
-            blocks[i][0][0] = (JCOEF)decoder->last_dc[member];
-            read_ac(info, &reader, ac, blocks[i][0], true);
-        } else {
-            read_ac(info, &reader, ac, NULL, false);
-        }
+    const Member *member = decoder->members, *end = member + info->blocks_in_MCU;
+    int change;
+    for (; wanted && member < end; member++) {
+        JCOEF *block = **blocks++;
+        read_symbol(info, &reader, member->dc, &change);
+        block[0] = (JCOEF)(*member->last_dc += (unsigned)change);
+        read_ac(info, &reader, member->ac, block, true);
+    }
+    for (; member < end; member++) {
+        read_symbol(info, &reader, member->dc, &change);
+        *member->last_dc += (unsigned)change;
+        read_ac(info, &reader, member->ac, NULL, false);
     }
     decoder->reader = reader;
     if ((size_t)(reader.next - decoder->data) * 8 - reader.count > decoder->length * 8)
@@ -238,30 +202,29 @@ static boolean read_unit_bmi2(j_decompress_ptr info, JBLOCKROW *blocks)
 }
 #endif
 
-void huffman_take_over(j_decompress_ptr info, JDIMENSION left, JDIMENSION width, Scratch *scratch)
+bool has_one_huffman_scan(j_decompress_ptr info)
 {
-#if LIBJPEG_TURBO_VERSION_NUMBER / 1000000 == 2 || LIBJPEG_TURBO_VERSION_NUMBER / 1000000 == 3
-    bool is_known_release = true; /* EntropyMethods holds for it */
-#else
-    bool is_known_release = false;
-#endif
-    if (!is_known_release || info->progressive_mode || info->arith_code ||
-        jpeg_has_multiple_scans(info))
-        return;
+    return !info->progressive_mode && !info->arith_code && !jpeg_has_multiple_scans(info);
+}
+
+UnitReader huffman_start(j_decompress_ptr info, JDIMENSION left, JDIMENSION width, Scratch *scratch)
+{
     size_t size = info->src->bytes_in_buffer, room = sizeof(Decoder) + size + OVERRUN_BYTES;
     Decoder *decoder = scratch_reserve(scratch, SLOT_HUFFMAN, room);
     if (!decoder)
-        return;
+        return NULL;
     bool has_dc[NUM_HUFF_TBLS] = {0}, has_ac[NUM_HUFF_TBLS] = {0};
-    for (int i = 0; i < info->comps_in_scan; i++) {
-        int dc = info->cur_comp_info[i]->dc_tbl_no, ac = info->cur_comp_info[i]->ac_tbl_no;
+    for (int i = 0; i < info->blocks_in_MCU; i++) {
+        int component = info->MCU_membership[i];
+        int dc = info->cur_comp_info[component]->dc_tbl_no;
+        int ac = info->cur_comp_info[component]->ac_tbl_no;
         if (!has_dc[dc])
-            fill_singles(&decoder->dc[dc], info->dc_huff_tbl_ptrs[dc]);
-        if (!has_ac[ac]) {
-            fill_singles(&decoder->ac[ac], info->ac_huff_tbl_ptrs[ac]);
-            fill_pairs(&decoder->ac[ac]);
-        }
+            fill_codes(&decoder->dc[dc], info->dc_huff_tbl_ptrs[dc]);
+        if (!has_ac[ac])
+            fill_ac_table(&decoder->ac[ac], info->ac_huff_tbl_ptrs[ac]);
         has_dc[dc] = has_ac[ac] = true;
+        decoder->members[i] =
+            (Member){&decoder->dc[dc], &decoder->ac[ac], &decoder->last_dc[component]};
     }
     unsigned blocks_across = info->comps_in_scan > 1 ? (unsigned)info->max_h_samp_factor : 1;
     unsigned unit_width = blocks_across * DCTSIZE / info->scale_denom;
@@ -273,10 +236,22 @@ void huffman_take_over(j_decompress_ptr info, JDIMENSION left, JDIMENSION width,
     start_segment(decoder, info->restart_interval);
 
     info->client_data = decoder;
-    EntropyMethods *methods = (EntropyMethods *)info->entropy;
-    methods->decode_mcu = read_unit_anywhere;
 #ifdef X86_64
     if (cpu_has_bmi2())
-        methods->decode_mcu = read_unit_bmi2;
+        return read_unit_bmi2;
 #endif
+    return read_unit_anywhere;
+}
+
+void huffman_hook(j_decompress_ptr info, JDIMENSION left, JDIMENSION width, Scratch *scratch)
+{
+#if LIBJPEG_TURBO_VERSION_NUMBER / 1000000 == 2 || LIBJPEG_TURBO_VERSION_NUMBER / 1000000 == 3
+    bool is_known_release = true; /* EntropyMethods holds for it */
+#else
+    bool is_known_release = false;
+#endif
+    UnitReader reader;
+    if (is_known_release && has_one_huffman_scan(info) &&
+        (reader = huffman_start(info, left, width, scratch)))
+        ((EntropyMethods *)info->entropy)->decode_mcu = reader;
 }

@@ -1,5 +1,5 @@
 /* Unpacks the coefficients of a baseline JPEG in place of libjpeg, which spends most of its time on
-   that. This takes two symbols a step, and only counts those that lie outside the crop. */
+   that. This takes several symbols a step, and only counts those that lie outside the crop. */
 #ifndef THREADLOADER_HUFFMAN_H
 #define THREADLOADER_HUFFMAN_H
 
@@ -9,11 +9,20 @@
 
 #include "scratch.h"
 
-/* Call after jpeg_start_decompress, with the columns that jpeg_crop_scanline has settled on.
-   It leaves alone any file but one with a single Huffman scan.
+/* Reads the next unit (MCU) into `blocks`, which hold zeros, or past it if they are NULL.
 
    Damaged data ends in the error handler, with info->client_data not NULL. Decode the file again
    without this then: how libjpeg recovers is what Pillow shows. */
-void huffman_take_over(j_decompress_ptr info, JDIMENSION left, JDIMENSION width, Scratch *scratch);
+typedef boolean (*UnitReader)(j_decompress_ptr info, JBLOCKROW *blocks);
+
+bool has_one_huffman_scan(j_decompress_ptr info);
+
+/* For such a file. Call after jpeg_start_decompress, with the columns of pixels whose units are
+   wanted. Returns NULL without memory. */
+UnitReader huffman_start(j_decompress_ptr info, JDIMENSION left, JDIMENSION width,
+                         Scratch *scratch);
+
+/* Has libjpeg call a UnitReader in place of its own, if the file and libjpeg's release allow it. */
+void huffman_hook(j_decompress_ptr info, JDIMENSION left, JDIMENSION width, Scratch *scratch);
 
 #endif

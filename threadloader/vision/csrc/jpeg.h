@@ -8,6 +8,7 @@
 #include <jpeglib.h>
 
 #include "scratch.h"
+#include "simd.h"
 
 typedef struct {
     struct jpeg_decompress_struct info;
@@ -27,8 +28,13 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
    libjpeg-turbo. Nothing but jpeg_close may follow. */
 bool jpeg_is_predictable(Jpeg *jpeg);
 
+/* Whether the kernel's own decoding, and its hook into libjpeg, gave libjpeg's very pixels for a
+   trial file. That is tried once, and if not, libjpeg decodes every file alone. */
+bool jpeg_own_decoder_agrees(void);
+
 /* Decodes `part` of the image at 1/divisor of its size, into SLOT_IMAGE_A. */
-Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, Image *image);
+Status jpeg_decode(Jpeg *jpeg, Rect part, int divisor, Scratch *scratch, const Simd *simd,
+                   Image *image);
 
 void jpeg_close(Jpeg *jpeg);
 

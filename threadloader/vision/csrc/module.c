@@ -8,6 +8,8 @@
 #include "jpeg.h"
 #include "sample.h"
 
+#define LARGE_BYTES (8 << 20) /* of an output that would not stay in the cache until it is read */
+
 typedef struct {
     double current; /* the sample being worked on, for whoever reports a hang */
     Timing timing;
@@ -19,7 +21,7 @@ typedef struct {
     Status status;
 } Item;
 
-static const Simd *(*const SIMDS[])(void) = {simd_avx2, simd_neon, simd_scalar};
+static const Simd *(*const SIMDS[])(void) = {simd_avx512, simd_avx2, simd_neon, simd_scalar};
 #define SIMD_COUNT (sizeof SIMDS / sizeof *SIMDS)
 
 static bool require(bool condition, const char *message)
@@ -119,6 +121,7 @@ static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *
     for (int i = 0; i < 3 * 256; i++)
         changes |= ((const uint8_t *)table->buf)[i] ^ (uint8_t)i;
     output->is_identity = !changes;
+    output->is_large = out->len >= LARGE_BYTES;
     int channels = output->channels;
     return require(is_aligned(out, bytes) && is_aligned(table, bytes), "out or table is unaligned") &&
            require(channels == 1 || channels == 3 || (channels == 4 && output->is_identity),
@@ -274,12 +277,18 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     return names;
 }
 
+static PyObject *own_decoder_agrees(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments))
+{
+    return PyBool_FromLong(jpeg_own_decoder_agrees());
+}
+
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},
     {"stat_files", stat_files, METH_O, NULL},
     {"read_whole_file", read_whole_file, METH_VARARGS, NULL},
+    {"own_decoder_agrees", own_decoder_agrees, METH_NOARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

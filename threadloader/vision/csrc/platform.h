@@ -33,6 +33,9 @@
 #define swap_bytes(word) __builtin_bswap64(word)
 #define cpu_has_avx2() __builtin_cpu_supports("avx2")
 #define cpu_has_bmi2() __builtin_cpu_supports("bmi2")
+/* A processor with these two has the common subsets too: F, BW, DQ and VL. */
+#define cpu_has_avx512()                                                                           \
+    (__builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni"))
 
 #else /* MSVC and clang-cl */
 
@@ -45,6 +48,7 @@
 #define swap_bytes(word) _byteswap_uint64(word)
 #define cpu_has_avx2() (cpu_features() >> 5 & 1)
 #define cpu_has_bmi2() (cpu_features() >> 8 & 1)
+#define cpu_has_avx512() (cpu_features() >> 33 & cpu_features() >> 43 & 1)
 
 #ifdef X86_64
 #include <immintrin.h>
@@ -52,10 +56,15 @@
 #include <smmintrin.h>
 #include <avxintrin.h>
 #include <avx2intrin.h>
+#include <avx512fintrin.h>
+#include <avx512bwintrin.h>
+#include <avx512vbmiintrin.h>
+#include <avx512vnniintrin.h>
 #endif
 
-/* EBX of CPUID's leaf 7, or 0 if the system does not save AVX registers. CPUID is slow in a VM. */
-TARGET("xsave") static inline uint32_t cpu_features(void)
+/* EBX of CPUID's leaf 7 if the system saves AVX registers, and above it ECX if it saves those of
+   AVX-512. CPUID is slow in a VM. */
+TARGET("xsave") static inline int64_t cpu_features(void)
 {
     static volatile int64_t known = -1;
     if (known < 0) {
@@ -64,9 +73,10 @@ TARGET("xsave") static inline uint32_t cpu_features(void)
         __cpuid(basic, 1);
         __cpuidex(extended, 7, 0);
         bool usable = limit[0] >= 7 && basic[2] >> 27 & 1 && (_xgetbv(0) & 6) == 6;
-        known = usable ? (uint32_t)extended[1] : 0;
+        int64_t above = usable && (_xgetbv(0) & 0xE0) == 0xE0 ? extended[2] & 0xFFFF : 0;
+        known = usable ? above << 32 | (uint32_t)extended[1] : 0;
     }
-    return (uint32_t)known;
+    return known;
 }
 #endif
 

@@ -102,7 +102,8 @@ Rect resample_source(const Step *step, Rect wanted)
 
 static void fill_nearest_taps(Taps *taps, const Axis *axis)
 {
-    static const WeightPair whole = {{1 << (WEIGHT_BITS - WEIGHT_LOW_BITS), 0}, {0, 0}};
+    static const WeightQuad whole = {.high = {1 << (WEIGHT_BITS - WEIGHT_LOW_BITS)},
+                                     .digits = {{1 << (WEIGHT_BITS - 16)}}};
     int origin = first_input(axis, axis->start), end = axis->start + axis->count;
     int last = end_input(axis, end - 1) - 1;
     float float_scale = (float)axis->in_length / (float)axis->out_length; /* as torch has it */
@@ -116,7 +117,17 @@ static void fill_nearest_taps(Taps *taps, const Axis *axis)
     }
 }
 
-static void fill_filter_taps(Taps *taps, WeightPair *pairs, double *responses, const Axis *axis)
+static void put_weight(WeightQuad *quad, int tap, int32_t weight)
+{
+    quad->high[tap] = (int16_t)(weight >> WEIGHT_LOW_BITS);
+    quad->low[tap] = (int16_t)(weight & ((1 << WEIGHT_LOW_BITS) - 1));
+    /* A digit from 128 on is negative, and the next higher one makes up for that. */
+    quad->digits[0][tap] = (int8_t)((weight + 0x8080) >> 16);
+    quad->digits[1][tap] = (int8_t)((weight + 0x80) >> 8);
+    quad->digits[2][tap] = (int8_t)weight;
+}
+
+static void fill_filter_taps(Taps *taps, WeightQuad *quads, double *responses, const Axis *axis)
 {
     int origin = first_input(axis, axis->start);
     double shrink = 1 / axis->stretch;
@@ -125,22 +136,20 @@ static void fill_filter_taps(Taps *taps, WeightPair *pairs, double *responses, c
         double center = center_of(axis, output), total = 0;
         for (int tap = 0; tap < count; tap++)
             total += responses[tap] = response(axis->filter, (tap + first - center + 0.5) * shrink);
-        pairs[(count - 1) / 2] = (WeightPair){{0, 0}, {0, 0}};
+        quads[(count - 1) / 4] = (WeightQuad){{0}, {0}, {{0}}};
         for (int tap = 0; tap < count; tap++) {
             double exact = total ? responses[tap] / total * (1 << WEIGHT_BITS) : 0;
-            int32_t weight = (int32_t)(exact + copysign(0.5, exact));
-            pairs[tap / 2].high[tap % 2] = (int16_t)(weight >> WEIGHT_LOW_BITS);
-            pairs[tap / 2].low[tap % 2] = (int16_t)(weight & ((1 << WEIGHT_LOW_BITS) - 1));
+            put_weight(&quads[tap / 4], tap % 4, (int32_t)(exact + copysign(0.5, exact)));
         }
-        *taps++ = (Taps){first - origin, count, pairs};
-        pairs += (count + 1) / 2;
+        *taps++ = (Taps){first - origin, count, quads};
+        quads += (count + 3) / 4;
     }
 }
 
 static const Taps *make_taps(const Axis *axis, Scratch *scratch)
 {
     size_t most_taps = 2 * (size_t)ceil(axis->radius) + 2;
-    size_t per_output = sizeof(Taps) + most_taps / 2 * sizeof(WeightPair);
+    size_t per_output = sizeof(Taps) + (most_taps + 3) / 4 * sizeof(WeightQuad);
     double *responses =
         scratch_reserve(scratch, SLOT_TABLE, most_taps * sizeof(double) + axis->count * per_output);
     if (!responses)
@@ -149,14 +158,16 @@ static const Taps *make_taps(const Axis *axis, Scratch *scratch)
     if (is_nearest(axis->filter))
         fill_nearest_taps(taps, axis);
     else
-        fill_filter_taps(taps, (WeightPair *)(taps + axis->count), responses, axis);
+        fill_filter_taps(taps, (WeightQuad *)(taps + axis->count), responses, axis);
     return taps;
 }
 
-/* Turned on its side, a horizontal pass is a vertical one, which vectors do without shuffles. */
+/* Turned on its side, a horizontal pass is a vertical one, which any vectors can do. */
 static Status blend_columns(const Image *to, const Image *from, const Taps *taps, Scratch *scratch,
                             const Simd *simd)
 {
+    if (simd->blend_across && simd->blend_across(to, from, taps, scratch))
+        return DONE;
     int rows = min_int(STRIP_ROWS, to->height);
     Image strips = scratch_image(scratch, SLOT_STRIPS, rows, from->width + to->width);
     if (!strips.pixels)

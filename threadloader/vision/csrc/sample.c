@@ -41,7 +41,8 @@ static Status load_jpeg(Work *work, const uint8_t *data, size_t size)
     if (status == DONE) {
         int divisor = work->recipe->reduced_decode ? reduce_steps(&work->steps) : 1;
         find_regions(&work->regions, &work->steps);
-        status = jpeg_decode(&jpeg, work->regions.needed[0], divisor, work->scratch, &work->image);
+        status = jpeg_decode(&jpeg, work->regions.needed[0], divisor, work->scratch,
+                             work->recipe->simd, &work->image);
     }
     jpeg_close(&jpeg);
     return status;

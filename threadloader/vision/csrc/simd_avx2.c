@@ -11,24 +11,24 @@
 #define AVX2 TARGET("avx2")
 #define LANES 8
 
-AVX2 static inline __m256i load(const uint8_t *row, int x)
+AVX2 INLINE __m256i load(const uint8_t *row, int x)
 {
     return _mm256_loadu_si256((const __m256i *)(row + (ptrdiff_t)x * PIXEL_BYTES));
 }
 
-AVX2 static inline void put(uint8_t *row, int x, __m256i pixels)
+AVX2 INLINE void put(uint8_t *row, int x, __m256i pixels)
 {
     _mm256_storeu_si256((__m256i *)(row + (ptrdiff_t)x * PIXEL_BYTES), pixels);
 }
 
-AVX2 static inline __m256i spread(const int16_t pair[2])
+AVX2 INLINE __m256i spread(const int16_t pair[2])
 {
     int32_t both;
     memcpy(&both, pair, sizeof both);
     return _mm256_set1_epi32(both);
 }
 
-AVX2 static inline __m256i blend_block(const Image *from, const Taps *taps, int x)
+AVX2 INLINE __m256i blend_block(const Image *from, const Taps *taps, int x)
 {
     const __m256i zero = _mm256_setzero_si256();
     __m256i high[4], low[4];
@@ -37,14 +37,15 @@ AVX2 static inline __m256i blend_block(const Image *from, const Taps *taps, int 
         low[i] = _mm256_set1_epi32(1 << (WEIGHT_BITS - 1));
     }
     const uint8_t *row = row_of(from, taps->first);
-    const WeightPair *pair = taps->pairs;
-    for (int left = taps->count;; left -= 2, pair++, row += 2 * from->stride) {
+    for (unsigned tap = 0, left = taps->count;; left -= 2, tap += 2, row += 2 * from->stride) {
+        const WeightQuad *quad = &taps->quads[tap / 4];
         __m256i upper = load(row, x), lower = load(left > 1 ? row + from->stride : row, x);
         __m256i front = _mm256_unpacklo_epi8(upper, lower);
         __m256i back = _mm256_unpackhi_epi8(upper, lower);
         __m256i levels[4] = {_mm256_unpacklo_epi8(front, zero), _mm256_unpackhi_epi8(front, zero),
                              _mm256_unpacklo_epi8(back, zero), _mm256_unpackhi_epi8(back, zero)};
-        __m256i high_weights = spread(pair->high), low_weights = spread(pair->low);
+        __m256i high_weights = spread(quad->high + tap % 4);
+        __m256i low_weights = spread(quad->low + tap % 4);
         for (int i = 0; i < 4; i++) {
             high[i] = _mm256_add_epi32(high[i], _mm256_madd_epi16(levels[i], high_weights));
             low[i] = _mm256_add_epi32(low[i], _mm256_madd_epi16(levels[i], low_weights));
@@ -77,7 +78,7 @@ AVX2 static void blend(const Image *to, const Image *from, const Taps *taps)
 }
 
 /* Four pixels from each of two rows that lie four apart. */
-AVX2 static inline __m256i load_halves(const Image *image, int x, int y)
+AVX2 INLINE __m256i load_halves(const Image *image, int x, int y)
 {
     const uint8_t *upper = row_of(image, y) + (ptrdiff_t)x * PIXEL_BYTES;
     __m256i pixels = _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)upper));
@@ -85,7 +86,7 @@ AVX2 static inline __m256i load_halves(const Image *image, int x, int y)
                                    _mm_loadu_si128((const __m128i *)(upper + 4 * image->stride)), 1);
 }
 
-AVX2 static void transpose(const Image *to, const Image *from)
+AVX2 void transpose_avx2(const Image *to, const Image *from)
 {
     const Image out = *to, in = *from;
     if (in.width < 4 || in.height < LANES) {
@@ -106,7 +107,7 @@ AVX2 static void transpose(const Image *to, const Image *from)
     }
 }
 
-AVX2 static void mirror(const Image *to, const Image *from)
+AVX2 void mirror_avx2(const Image *to, const Image *from)
 {
     const Image out = *to, in = *from;
     if (out.width < LANES) {
@@ -122,7 +123,7 @@ AVX2 static void mirror(const Image *to, const Image *from)
     }
 }
 
-AVX2 static void widen(uint8_t *to, const uint8_t *from, int count)
+AVX2 void widen_avx2(uint8_t *to, const uint8_t *from, int count)
 {
     if (count < LANES) {
         widen_scalar(to, from, count);
@@ -155,7 +156,7 @@ AVX2 static void store_levels(uint8_t *to, const Image in)
 }
 
 /* Looking values up with gathers was measured to be no faster than the scalar loop. */
-AVX2 static void store(const Output *to, const Image *from)
+AVX2 void store_avx2(const Output *to, const Image *from)
 {
     if (to->is_identity && to->channels == 3 && to->channels_last && from->width >= LANES)
         store_levels(to->values, *from);
@@ -175,7 +176,10 @@ AVX2 static void blur(const Image *to, const Image *from, Box box, uint32_t *sum
 
 const Simd *simd_avx2(void)
 {
-    static const Simd simd = {"avx2", blend, transpose, mirror, widen, store, apply, blur};
+    static const Simd simd = {
+        "avx2", blend, transpose_avx2, mirror_avx2, widen_avx2, store_avx2,
+        apply,  blur,  &JPEG_AVX2,     NULL,
+    };
     return cpu_has_avx2() ? &simd : NULL;
 }
 

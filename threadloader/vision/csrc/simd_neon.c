@@ -95,6 +95,7 @@ const Simd *simd_neon(void)
     /* NEON has no gather, so the store stays scalar. The compiler vectorises the others. */
     static const Simd simd = {
         "neon", blend, transpose, mirror, widen_scalar, store_scalar, apply_scalar, blur_scalar,
+        NULL,   NULL,
     };
     return &simd;
 }

@@ -103,6 +103,7 @@ const Simd *simd_scalar(void)
     static const Simd simd = {
         "scalar",     blend_scalar, transpose_scalar, mirror_scalar,
         widen_scalar, store_scalar, apply_scalar,     blur_scalar,
+        NULL,         NULL,
     };
     return &simd;
 }
