@@ -152,6 +152,7 @@ class Program:
         return image.point(self.rarely(self.pick(table, lambda level: level * 1.5), *odd))
 
     def operation(self, image):
+        border = self.rarely(self.pick(0, 3, (1, 4), (0, 2, 5, 1)), -1, (1, 2, 3), [1, 2], 0.5)
         return self.pick(
             lambda: ImageOps.autocontrast(image, **self.rarely({}, {"cutoff": 9}, {"ignore": 0})),
             lambda: ImageOps.equalize(image),
@@ -159,7 +160,7 @@ class Program:
             lambda: ImageOps.posterize(image, self.random.randrange(1, 9)),
             lambda: ImageOps.invert(image),
             lambda: ImageOps.fit(image, self.size()),
-            lambda: ImageOps.expand(image, 3, self.colour(image)),
+            lambda: ImageOps.expand(image, border, self.colour(image) or 0),
             lambda: ImageOps.exif_transpose(image),
         )()
 

@@ -1,6 +1,7 @@
 """Shortcuts for loading, which leave a JPEG undecoded."""
 
 import io
+import os
 from typing import Any
 
 from PIL import Image, ImageFile
@@ -31,11 +32,11 @@ def _load_file(file: Any) -> Any:
     most_bytes = 6 * size[0] * size[1] + (1 << 20)
     try:
         stream.seek(0)
-        data = stream.read(most_bytes)
+        data = stream.read(-1 if _is_smaller_file(stream, most_bytes) else most_bytes)
     except Exception:
         file.load_prepare()  # as Pillow has done by then
         raise
-    if type(data) is not bytes or len(data) == most_bytes:
+    if type(data) is not bytes or len(data) >= most_bytes:
         return None
     if kernel.predictable_jpeg_size(data) != size:
         return _load_with_pillow(file, data)
@@ -47,6 +48,12 @@ def _load_file(file: Any) -> Any:
         stream.close()
     file.fp = None
     return pending.access_of(file)
+
+
+def _is_smaller_file(stream: Any, size: int) -> bool:
+    """Such a file is better read whole: it allocates all that it is asked for, with the GIL."""
+    is_file = type(stream) is io.BufferedReader and type(stream.raw) is io.FileIO
+    return is_file and 0 < os.fstat(stream.fileno()).st_size < size
 
 
 def _obstacle_to_deferring(file: Any) -> str | None:

@@ -16,6 +16,7 @@ from PIL import Image, ImageFilter, ImageOps
 from ...isolation.patching import once
 from .. import pending, probes
 from ..image import DeferredImage
+from ..operations import Padding
 from ..pending import MODES, derive, pixels_of
 from ..program import MAX_BLUR_RADIUS, Opcode, encode
 from .diverting import add_shortcut
@@ -161,8 +162,7 @@ def _transform(
         return None
     if type(size) is not tuple or not _are(_WHOLE, 2, (method, resample)) or method != _AFFINE:
         return None
-    levels = fillcolor if type(fillcolor) is tuple else [fillcolor]
-    is_colour = fillcolor is None or type(fillcolor) is str or _are(_WHOLE, len(levels), levels)
+    is_colour = fillcolor is None or _is_colour(fillcolor)
     if resample not in (0, 2, 3) or not is_colour or image.mode not in MODES:
         return None
     colour, pixels = _colour(image.mode, fillcolor or 0), pixels_of(image)
@@ -170,6 +170,26 @@ def _transform(
         return None
     size, matrix = (int(size[0]), int(size[1])), list(map(float, data))
     return derive(image, pixels.transform(size, method, matrix, resample, colour))
+
+
+def _expand(image: Any = None, border: Any = 0, fill: Any = 0, **others: Any) -> Image.Image | None:
+    if others or not isinstance(image, Image.Image) or image.mode not in MODES or image.palette:
+        return None
+    sides = (border * 2 if len(border) == 2 else border) if type(border) is tuple else (border,) * 4
+    is_plain = _are(_WHOLE, 4, sides) and min(sides) >= 0 and _is_colour(fill)
+    if not is_plain or "transparency" in image.info:
+        return None
+    padding = Padding._make((*map(int, sides), "constant", _colour(image.mode, fill)))
+    size = padding.size_after(image.size)
+    pixels = pixels_of(image, may_copy=False) if _is_size(size) else None
+    return (
+        derive(Image.Image(), pixels.then("pad", padding.encode(False), size)) if pixels else None
+    )
+
+
+def _is_colour(colour: Any) -> bool:
+    levels = colour if type(colour) is tuple else [colour]
+    return type(colour) is str or _are(_WHOLE, len(levels), levels)
 
 
 @lru_cache(maxsize=256)
@@ -207,6 +227,7 @@ def hook_pillow() -> None:
         Image.Image.filter: _filter,
         Image.Image.transform: _transform,
         Image.Image.tobytes: _tobytes,
+        ImageOps.expand: _expand,
         ImageOps.autocontrast: _autocontrast,
         ImageOps.equalize: _equalize,
     }

@@ -27,8 +27,13 @@ class _Source(threading.local):
 
     @torch.inference_mode(False)
     def __init__(self) -> None:
-        """Has a tensor of each dtype to draw into."""
-        self.out = {dtype: torch.empty(1, device=_CPU, dtype=dtype) for dtype in _DTYPES}
+        """Has a tensor of each dtype to draw into, and a way to read it."""
+        tensors = (torch.empty(1, device=_CPU, dtype=dtype) for dtype in _DTYPES)
+        # torch's own item() lets go of the GIL.
+        self.out = {
+            out.dtype: (out, out.item if out.dtype is torch.bfloat16 else out.numpy().item)
+            for out in tensors
+        }
 
 
 _source = _Source()
@@ -46,15 +51,18 @@ def keyed(seed: int) -> Iterator[None]:
 def uniform(low: float, high: float) -> float:
     if _source.keyed:
         return _source.keyed.uniform(low, high)
-    return draw(_UNIFORM, _source.out[torch.get_default_dtype()], low, high).item()
+    out, read = _source.out[torch.get_default_dtype()]
+    draw(_UNIFORM, out, low, high)
+    return read()
 
 
 def log_uniform(low: float, high: float) -> float:
     if _source.keyed:
         return math.exp(uniform(math.log(low), math.log(high)))
     # With the logarithms and the exponential in float32, as the result decides roundings.
-    out = _source.out[torch.get_default_dtype()]
-    return draw(_UNIFORM, out, *_logarithms(low, high)).exp_().item()
+    out, read = _source.out[torch.get_default_dtype()]
+    draw(_UNIFORM, out, *_logarithms(low, high)).exp_()
+    return read()
 
 
 @lru_cache(maxsize=64)
@@ -65,7 +73,9 @@ def _logarithms(low: float, high: float) -> list[float]:
 def up_to(most: int) -> int:
     if _source.keyed:
         return _source.keyed.randint(0, most)
-    return int(draw(_RANDOM, _source.out[torch.int64], 0, most + 1).item())
+    out, read = _source.out[torch.int64]
+    draw(_RANDOM, out, 0, most + 1)
+    return int(read())
 
 
 def chance(p: float, or_equal: bool = False) -> bool:
