@@ -9,6 +9,7 @@ import time
 import warnings
 from contextlib import closing
 from functools import partial
+from itertools import product
 from statistics import median
 
 import torch
@@ -23,8 +24,7 @@ from threadloader.bench.rounds import alternate, ratios
 from threadloader.bench.workload import Workload, folder_or_generated
 
 TINY_CALLS, STEPS = 4000, 10
-# Samples, batch size, tiny calls in a step, and rounds.
-GIL_BOUND_EPOCHS = (12_000, 32, 500, 9), (1_200, 32, 500, 31), (12_000, 256, 0, 9)
+GIL_BOUND_EPOCHS = (12_000, 5), (1_200, 21)  # samples and rounds
 
 
 def tiny_step(calls: int = TINY_CALLS) -> None:
@@ -88,6 +88,13 @@ class Digits:
         return self.transform(Image.fromarray(self.images[index])), index % 10
 
 
+class TensorDigits(Digits):
+    """The same without Pillow, and so without any help from the kernel."""
+
+    def __getitem__(self, index: int):
+        return (torch.from_numpy(self.images[index])[None] / 255 - 0.1307) / 0.3081, index % 10
+
+
 class PurePython:
     def __len__(self) -> int:
         return 2000
@@ -119,9 +126,9 @@ def main() -> int:
         return card.finish()
     with folder_or_generated(args.folder) as folder:
         add_step(card, Workload(folder, "train", 1, args.batch_size, "torchvision"))
-    for samples, batch_size, calls, rounds in GIL_BOUND_EPOCHS:
-        name = f"{samples:,} samples in {batch_size}s, step of {calls} calls: no workers, then 4"
-        none, four = (partial(first_epoch, Digits(samples), n, batch_size, calls) for n in (0, 4))
+    for kind, (samples, rounds) in product((Digits, TensorDigits), GIL_BOUND_EPOCHS):
+        name = f"first epoch of {samples:,} {kind.__name__}: no workers, then 4"
+        none, four = (partial(first_epoch, kind(samples), n, 32, 500) for n in (0, 4))
         add(card, name, none, four, rounds, most=1.15)
     return card.finish()
 

@@ -50,7 +50,8 @@ def test_a_worker_is_released_on_its_own_thread(pool):
 
 
 @pytest.mark.parametrize("pace", [1, ON_DEMAND])
-def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace):
+def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace, monkeypatch):
+    monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 0)
     events = []
 
     def job_for(number):
@@ -68,6 +69,26 @@ def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace):
         assert not eventually(lambda: len(events) > 4, 0.1)
     finish(pool, jobs[5])
     assert events == sorted([*range(6)] * 2)
+
+
+def test_one_wait_on_demand_serves_for_all_quick_jobs(pool, monkeypatch):
+    monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 60)
+    order = []
+    pool.set_pace(ON_DEMAND)
+    jobs = [Job([Part(lambda _, n=n: order.append(n), n % 3)]) for n in range(6)]
+    for job in jobs:
+        pool.submit(job)
+    finish(pool, jobs[0])
+    assert order == [0, 3, 1, 4, 2, 5]
+
+
+def test_a_later_job_that_hangs_does_not_hold_back_a_finished_one(pool):
+    released = threading.Event()
+    pool.set_pace(ON_DEMAND)
+    pool.submit(first := Job([Part(lambda _: 1, 0)]))
+    pool.submit(Job([Part(lambda _: released.wait(60), 1)]))
+    assert pool.wait(lambda: not first.unfinished, 20)
+    released.set()
 
 
 def test_a_pace_of_two_runs_two_at_once(pool):

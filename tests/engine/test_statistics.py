@@ -1,3 +1,5 @@
+import hashlib
+import os
 import time
 from collections import Counter
 
@@ -9,6 +11,7 @@ from torchvision.datasets import ImageFolder
 from tests.loaders import Samples
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader
+from threadloader.engine.jobs import Times
 from threadloader.engine.statistics import Counters
 
 
@@ -27,18 +30,50 @@ from threadloader.engine.statistics import Counters
     ],
 )
 def test_verdicts(waited, cpu, stages, pace, bound_by, word):
-    stats = Counters(5, 0, 50, 10.0, waited, 40.0, cpu, Counter(stages)).summarise(4, pace, cpus=8)
+    stats = Counters(5, 0, 50, 10.0, waited, Times(40.0, cpu), stages=Counter(stages)).summarise(
+        4, pace, cpus=8
+    )
     assert stats.bound_by == bound_by and word in str(stats).splitlines()[-1]
     assert stats.samples_per_second == 5 and stats.worker_use == 1
 
 
 def test_workers_that_wait_for_the_only_core_are_not_bound_by_the_gil():
-    counters = Counters(5, 0, 50, 10.0, 9, 40.0, 10, Counter(load=40))
+    counters = Counters(5, 0, 50, 10.0, 9, Times(40.0, 10), stages=Counter(load=40))
     assert counters.summarise(4, 4, cpus=1).bound_by == "decoding"
 
 
+@pytest.mark.parametrize(
+    "cpu, queued, stages, pace, words",
+    [
+        (4, 35, {"load": 40}, 4, "wait for a core"),
+        (10, 29, {"load": 40}, 4, "wait for a core"),
+        (10, 29, {"load": 40}, 1, "wait for a core"),
+        (3, 12, {"load": 40}, 4, "wait for a core"),  # and for the one that holds the GIL
+        (4, 35, {"read": 25, "decode": 15}, 4, "wait for a core"),
+        (1, 3, {"load": 40}, 4, "storage"),
+        (3, 9, {"read": 30, "decode": 10}, 4, "storage"),
+        (10, 1, {"load": 40}, 4, "GIL"),
+    ],
+)
+def test_verdicts_on_a_shared_node(cpu, queued, stages, pace, words):
+    times = Times(40.0, cpu, sampled=10, queued=queued / 4)
+    stats = Counters(5, 0, 50, 10.0, 9, times, stages=Counter(stages)).summarise(4, pace, cpus=8)
+    assert words in stats.verdict and (stats.bound_by == "decoding") == ("core" in words)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's figures")
+def test_workers_that_share_one_core_are_said_to_wait_for_it():
+    core, data = min(os.sched_getaffinity(0)), bytes(8 << 20)
+    dataset = Samples(24, lambda *_: len(hashlib.sha3_256(data).digest()))
+    loader = DataLoader(
+        dataset, num_workers=4, worker_init_fn=lambda _: os.sched_setaffinity(0, {core})
+    )
+    list(loader)
+    assert loader.stats().bound_by == "decoding" and "wait for a core" in loader.stats().verdict
+
+
 def test_tiny_batches_are_not_told_to_add_workers():
-    counters = Counters(5, 5, 50, 10.0, 9, 2, 2, Counter(gather=2))
+    counters = Counters(5, 5, 50, 10.0, 9, Times(2, 2), stages=Counter(gather=2))
     assert "larger batches" in counters.summarise(4, 4, cpus=8).verdict
 
 

@@ -1,7 +1,6 @@
 """The units of work. A job is one batch; its parts may run on different threads."""
 
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 from .scheduler import run_queue_seconds
 
-_SAMPLING_SECONDS = 0.01  # between the parts for which a thread looks up its wait for a core
-_thread = threading.local()
+_SAMPLING_SECONDS = 0.01  # between the parts whose wait for a core is looked up, which takes 50 µs
+_next_sample = [0.0]
 
 
 class Interrupted(BaseException):
@@ -56,9 +55,6 @@ class Job:
         self.unfinished = len(parts)
         self.times = Times()
 
-    busy_seconds = property(lambda self: self.times.busy)
-    cpu_seconds = property(lambda self: self.times.cpu)
-
     @property
     def error(self) -> BaseException | None:
         """The error of the earliest part, so that it does not depend on timing."""
@@ -67,8 +63,8 @@ class Job:
     def run(self, part: int, worker: Worker, catch: type[BaseException]) -> Times:
         """Runs one part, and returns its times for `record`."""
         wall, cpu, queued = perf_counter(), thread_time(), None
-        if wall >= getattr(_thread, "next_sample", 0):
-            _thread.next_sample, queued = wall + _SAMPLING_SECONDS, run_queue_seconds()
+        if wall >= _next_sample[0]:
+            _next_sample[0], queued = wall + _SAMPLING_SECONDS, run_queue_seconds()
         try:
             self.results[part] = self.parts[part].run(worker)
         except catch as error:

@@ -33,6 +33,9 @@ _LINGER_SECONDS = 0.5
 # A part that keeps the loop waiting for this long, beyond several usual parts, is taken to be
 # blocked. It may be waiting for a worker that the pace holds back, so the pace gives way.
 _STALL_SECONDS, _STALL_PARTS = 0.2, 8
+# At ON_DEMAND a wait goes on for this long while there is work. Changing threads for every small
+# batch would cost a fifth of the time, in wake-ups and cold caches.
+_BURST_SECONDS = 0.025
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -66,7 +69,8 @@ class Pool:
         self._awaited: Callable[[], object] | None = None
         self._pace = len(workers)
         self._stalled: set[int] = set()
-        self._last_part_cpu = 0.0
+        self._last_part_cpu = self._burst_end = 0.0
+        self._last_worker = 0
         self._winding_down = False
 
     @property
@@ -97,6 +101,7 @@ class Pool:
         if ready():
             return True
         try:
+            self._burst_end = monotonic() + _BURST_SECONDS
             self._awaited = ready
             self._start_threads()
             in_time = self._wait_for(ready, math.inf if seconds is None else seconds)
@@ -110,16 +115,23 @@ class Pool:
         patience = min(_STALL_SECONDS + _STALL_PARTS * self._last_part_cpu, limit / 2)
         while True:
             with self._lock:
-                if self.stopped or ready():
+                if self.stopped or self._wait_is_over():
                     return True
                 if waited >= limit:
-                    return False
+                    return bool(ready())
                 if waited >= patience and self._pace < len(self.workers):
                     self._stalled = set(self._running)
                 self._wake()
             # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
             _sleep_on(self._progress, min(_STALL_SECONDS, limit - waited))
             waited = monotonic() - start
+
+    def _wait_is_over(self) -> bool:
+        if (awaited := self._awaited) is None or not awaited():
+            return False
+        if self._pace != ON_DEMAND or monotonic() >= self._burst_end:
+            return True
+        return not (self._running or self._shared or any(self._own))
 
     def set_pace(self, pace: int) -> None:
         """Sets how many workers may run at once, or ON_DEMAND."""
@@ -217,7 +229,11 @@ class Pool:
             return range(len(self.workers))
         limit = self._pace
         if limit == ON_DEMAND:
-            limit = (awaited := self._awaited) is not None and not awaited()
+            if (awaited := self._awaited) is None or self._wait_is_over():
+                return ()
+            if awaited() and self._own[self._last_worker] and not self._running:
+                return [self._last_worker]  # which is awake
+            limit = 1
         if len(self._running) >= limit:
             return ()
         heads = [
@@ -245,9 +261,9 @@ class Pool:
         with self._lock:
             del self._running[number]
             self._stalled.discard(number)
-            self._last_part_cpu = times.cpu
+            self._last_part_cpu, self._last_worker = times.cpu, number
             task.job.record(times)
-            if not task.job.unfinished and (awaited := self._awaited) and awaited():
+            if not task.job.unfinished and self._wait_is_over():
                 self._progress.put(None)
             del task  # were this the batch's last holder, freeing it here could call the device
             if self._pace < len(self.workers):

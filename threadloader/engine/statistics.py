@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .jobs import Job
+from .jobs import Job, Times
 from .pacing import ON_DEMAND
 
 _KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
@@ -25,6 +25,10 @@ _VERDICTS = {
 _IN_LOOP = (
     "Bound by gathering: these batches are so small that the loop makes them itself, and workers "
     "would not help. Use larger batches."
+)
+_NO_CORE = (
+    "Bound by the cores: the workers are ready to run, but wait for a core. Other programs or "
+    "threads are using them, or a quota limits this one. More workers would not help."
 )
 
 
@@ -78,9 +82,8 @@ class Counters:
     samples: int = 0
     seconds: float = 0.0
     waited: float = 0.0
-    worker_busy: float = 0.0
-    worker_cpu: float = 0.0
-    kernel_seconds: float = 0.0  # the part of `worker_busy` that deferred images took
+    workers: Times = field(default_factory=Times)
+    kernel_seconds: float = 0.0  # the part of `workers.busy` that deferred images took
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
     images: Counter[tuple[str, str]] = field(default_factory=Counter)  # of the latest epoch alone
@@ -89,8 +92,7 @@ class Counters:
         self.batches += size > 0
         self.batches_in_loop += inline
         self.samples += size
-        self.worker_busy += job.busy_seconds
-        self.worker_cpu += job.cpu_seconds
+        self.workers = self.workers.plus(job.times)
         for stage, seconds in stages.items():
             self.stages[stage] += seconds
 
@@ -99,10 +101,14 @@ class Counters:
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
         if bound_by not in (None, "transfer") and self.batches_in_loop > self.batches / 2:
             bound_by, verdict = "decoding", _IN_LOOP
+        elif bound_by == "decoding" and self._wait_for_cores():
+            verdict = _NO_CORE
         elif pace < workers:
             how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
             verdict += f" Of the {workers} workers only {how}, since that measured fastest."
-        use = min(self.worker_busy / (self.seconds * max(workers, 1)), 1.0) if self.seconds else 0.0
+        use = (
+            min(self.workers.busy / (self.seconds * max(workers, 1)), 1.0) if self.seconds else 0.0
+        )
         totals = self.batches, self.samples, self.seconds, self.waited
         stages, skipped = dict(self.stages), tuple(self.skipped.values())
         return Stats(*totals, workers, use, stages, skipped, bound_by, verdict)
@@ -112,14 +118,30 @@ class Counters:
             return None
         if self.stages.get("transfer", 0) > self.waited / 2:
             return "transfer"
+        if self._wait_for_cores():
+            return "decoding"
+        busy, computes = self.workers.busy, self._runnable() >= 0.7 * self.workers.busy
         if "read" in self.stages:
-            return "storage" if self.stages["read"] > self.worker_busy / 2 else "decoding"
-        if pace < workers:
+            return "storage" if self.stages["read"] > busy / 2 and not computes else "decoding"
+        if pace < workers and cpus > 1:
             return "gil"
-        if self.worker_cpu >= 0.7 * self.worker_busy:
+        if computes:
             return "decoding"
         # The workers spend their time blocked: on one another if about one core is in use.
-        cores = self.worker_cpu / min(self.seconds, self.worker_busy)
-        if cores >= 0.8 * cpus:  # or on the scheduler
+        cores = self._runnable() / min(self.seconds, busy)
+        if cores >= 0.8 * cpus:  # or on the scheduler, where that cannot be measured
             return "decoding"
         return "storage" if cores < 0.6 or workers < 2 else "gil" if cores < 1.5 else "decoding"
+
+    def _runnable(self) -> float:
+        """The time for which workers had a core or were waiting for one."""
+        busy, cpu, sampled, queued = self.workers
+        return cpu + (busy * queued / sampled if sampled else 0.0)
+
+    def _wait_for_cores(self) -> bool:
+        """Workers also block on one that has lost its core while it holds the GIL."""
+        busy, cpu, runnable = self.workers.busy, self.workers.cpu, self._runnable()
+        if runnable >= 0.7 * busy:
+            return runnable - cpu > 0.25 * busy
+        waits_to_read = self.stages.get("read", 0) > busy / 2
+        return not waits_to_read and runnable > max(2 * cpu, 0.6 * min(self.seconds, busy))

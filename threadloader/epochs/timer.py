@@ -2,7 +2,7 @@
 
 from time import perf_counter, thread_time
 
-from ..engine.pacing import NATIVE_SHARE, Pacer
+from ..engine.pacing import NATIVE_SHARE, ON_DEMAND, Pacer
 from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 
@@ -18,7 +18,7 @@ class LoopTimer:
     def restart_reports(self) -> None:
         """Leaves what has happened so far out of the next report."""
         self._usage, self._loop_cpu = Usage.now(), thread_time()
-        self._worker_cpu = self._counters.worker_cpu
+        self._workers, self._waited = self._counters.workers, self._counters.waited
 
     def start_wait(self) -> None:
         self._wait_started = perf_counter()
@@ -31,10 +31,12 @@ class LoopTimer:
 
     def report_to(self, pacer: Pacer) -> int:
         """Gives the pacer the times since the last report, and returns its pace."""
-        usage, loop_cpu, worker_cpu = self._usage, self._loop_cpu, self._worker_cpu
+        usage, loop_cpu, workers, waited = self._usage, self._loop_cpu, self._workers, self._waited
         self.restart_reports()
-        if self._counters.kernel_seconds > NATIVE_SHARE * self._counters.worker_busy:
+        if self._counters.kernel_seconds > NATIVE_SHARE * self._workers.busy:
             return pacer.lift()
-        return pacer.observe(
-            self._usage.since(usage), self._worker_cpu - worker_cpu, self._loop_cpu - loop_cpu
-        )
+        usage = self._usage.since(usage)
+        if pacer.pace == ON_DEMAND:  # one wait is for many batches, so each is charged its own time
+            excess = self._waited - waited - (self._workers.busy - workers.busy)
+            usage = usage._replace(seconds=usage.seconds - excess)
+        return pacer.observe(usage, self._workers.cpu - workers.cpu, self._loop_cpu - loop_cpu)
