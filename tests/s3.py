@@ -3,13 +3,16 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 KEY, SECRET = "dummy-key", "dummy-secret"
+NO_RETRIES = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
 
 
 def environment(endpoint):
@@ -71,7 +74,9 @@ def seaweedfs(folder):
     }
     command = ["weed", "-logtostderr", "server", *(f"-{name}={v}" for name, v in flags.items())]
     with open(folder / "log", "w") as log:
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        # A young server makes one volume at once, and any further ones only after 15 s.
+        variables = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        server = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 120
         while not _listens(ports["s3.port"]):
@@ -82,6 +87,8 @@ def seaweedfs(folder):
     finally:
         server.kill()
         server.wait()
+        for part in parts:  # no flag moves these
+            Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(True)
 
 
 def _listens(port):
@@ -90,13 +97,20 @@ def _listens(port):
 
 
 class Relay:
-    """Passes requests without a body on to `endpoint`, each after `delay` seconds."""
+    """Passes requests without a body on to `endpoint`, each after `delay` seconds.
 
-    def __init__(self, endpoint, delay=0.0):
-        self.delay, self.requests = delay, []
+    `edit` may change an answer. With `remembers`, a repeated request gets the first one's answer.
+    """
+
+    def __init__(self, endpoint, delay=0.0, tls=None, remembers=False):
+        self.delay, self.requests, self.edit = delay, [], lambda answer: answer
+        self.by_s3fs = 0  # requests that came through botocore
+        self._answers = {} if remembers else None
         self._port, self._loop = int(endpoint.rpartition(":")[2]), asyncio.new_event_loop()
-        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1"))
-        self.endpoint = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        start = asyncio.start_server(self._serve, "127.0.0.1", ssl=tls)
+        self._server = self._loop.run_until_complete(start)
+        port = self._server.sockets[0].getsockname()[1]
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -120,14 +134,26 @@ class Relay:
             stack.callback(back.close)
             answers, onward = await asyncio.open_connection("127.0.0.1", self._port)
             stack.callback(onward.close)
-            stack.callback(asyncio.create_task(self._copy(answers, back)).cancel)
             while request := await requests.readuntil(b"\r\n\r\n"):
-                self.requests.append(request.partition(b" HTTP/")[0].decode())
+                self.requests.append(name := request.partition(b" HTTP/")[0].decode())
+                self.by_s3fs += b"botocore" in request
                 await asyncio.sleep(self.delay)
-                onward.write(request)
+                if (answer := (self._answers or {}).get(name)) is None:
+                    onward.write(request)
+                    answer = await _read_answer(answers, has_body=not name.startswith("HEAD"))
+                if self._answers is not None:
+                    self._answers[name] = answer
+                back.write(edited := self.edit(answer))
+                if len(edited) < len(answer):
+                    return
 
-    async def _copy(self, reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(1 << 20):
-                writer.write(data)
-        writer.close()
+
+async def _read_answer(stream, has_body):
+    head = await stream.readuntil(b"\r\n\r\n")
+    if length := re.search(rb"(?i)content-length: (\d+)", head):
+        return head + await stream.readexactly(int(length[1]) * has_body)
+    while has_body:  # in chunks, of which the last is empty
+        line = await stream.readline()
+        head += line + await stream.readexactly(int(line, 16) + 2)
+        has_body = int(line, 16)
+    return head

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torchvision import transforms as v1
 
 from tests import s3
-from tests.loaders import assert_same
+from tests.loaders import assert_same, forked_loader
 from tests.pictures import eval_recipe, make_folder, train_recipe
 from threadloader import DataLoader
 from threadloader.cli import main
@@ -19,7 +19,6 @@ from threadloader.datasets import ImageFolder
 from threadloader.datasets.storage import Storage
 
 URL = "s3://data/train"
-NO_RETRIES = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +64,11 @@ def test_a_bucket_gives_the_local_folders_batches_with_one_request_each(relay, l
     dataset = pickle.loads(pickle.dumps(remote(relay, train_recipe(v1))))
     assert_same(batches(dataset), batches(ImageFolder(local, train_recipe(v1))))
     assert len(relay.requests) == 1 + len(dataset)
+
+
+def test_torchs_forked_workers_can_read_it_after_ours(relay):
+    dataset = remote(relay, eval_recipe(v1))
+    assert_same(list(DataLoader(dataset, 9)), list(forked_loader(dataset, 9, num_workers=2)))
 
 
 def test_listing_is_paged_and_takes_one_pass(s3_endpoint, relay):
@@ -152,7 +156,7 @@ def test_a_subfolder_that_cannot_be_listed_is_not_left_out():
 
 
 def test_a_server_that_goes_away(relay):
-    dataset = remote(relay, eval_recipe(v1), **NO_RETRIES)
+    dataset = remote(relay, eval_recipe(v1), **s3.NO_RETRIES)
     raising = iter(DataLoader(dataset, 5))
     skipping = iter(loader := DataLoader(dataset, 5, on_error="skip"))
     next(raising), next(skipping)
@@ -163,7 +167,7 @@ def test_a_server_that_goes_away(relay):
 
 
 def test_a_server_that_hangs_meets_the_timeout(relay):
-    dataset = remote(relay, eval_recipe(v1), **NO_RETRIES)
+    dataset = remote(relay, eval_recipe(v1), **s3.NO_RETRIES)
     relay.delay = 60
     with pytest.raises(RuntimeError, match=f"timed out(.|\n)*{dataset.samples[0][0]}"):
         list(DataLoader(dataset, 25, num_workers=1, timeout=1))

@@ -37,6 +37,7 @@ class Storage:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self._url, self._options, self._id = url, dict(options or {}), uuid.uuid4().hex
+        self._is_s3 = url.startswith(("s3://", "s3a://"))
         self.name = _QUERY.sub("", _PASSWORD.sub(r"\1@", url))  # the URL without its secrets
         self.prefix = self.name if self.name.endswith("/") else f"{self.name}/"
 
@@ -44,6 +45,10 @@ class Storage:
         """Returns the bytes behind a sample's URL. Every download goes through here."""
 
         def read(files: Any, root: str) -> bytes:
+            if self._is_s3:
+                from .s3 import reader_for  # it needs s3fs, which is optional
+
+                files = reader_for(files)
             return files.cat_file(root + url[len(self.prefix) :] if is_inside else url)
 
         is_inside = url.startswith(self.prefix)
@@ -89,7 +94,7 @@ class Storage:
         return _opened.by_storage[key]
 
     def _tuned_options(self) -> dict[str, Any]:
-        if not self._url.startswith(("s3://", "s3a://")):
+        if not self._is_s3:
             return self._options
         # With more concurrency, s3fs first asks for each object's size, in a request of its own.
         options = {"max_concurrency": 1, **fsspec.config.conf.get("s3", {}), **self._options}
