@@ -115,8 +115,15 @@ INLINE void tabulate_histogram(uint8_t table[3][256], const Image from, bool equ
 /* A mask in place of a branch, which would keep the compiler from vectorising. */
 INLINE int either(bool condition, int yes, int no) { return no ^ ((yes ^ no) & -(int)condition); }
 
+/* Pillow multiplies in doubles and truncates. The float product may have rounded up to a whole. */
+INLINE int times_255(float share)
+{
+    int whole = (int)(share * 255);
+    return whole - (share * 256 - (float)whole < share);
+}
+
 /* One step of hue is up to 6 levels, so each rounding matters. This mix of float and double gives
-   Pillow's result for every colour, in both directions. */
+   Pillow's result for every colour. */
 INLINE Pixel to_hsv(Pixel pixel, int steps)
 {
     int red = level_of(pixel, 0), green = level_of(pixel, 1), blue = level_of(pixel, 2);
@@ -125,29 +132,34 @@ INLINE Pixel to_hsv(Pixel pixel, int steps)
     int sector = either(red == top, 0, either(green == top, 2, 4));
     int behind = either(red == top, blue, either(green == top, red, green));
     int ahead = either(red == top, green, either(green == top, blue, red));
-    float range = (float)max_int(chroma, 1);
-    float sixths =
-        (float)((double)sector + (float)(top - behind) / range - (float)(top - ahead) / range);
-    double turns = sixths * (1.0 / 6) + 1;
-    int hue = (int)((float)(turns - (int)turns) * 255.0);
-    int saturation = (int)((float)chroma / (float)max_int(top, 1) * 255.0);
-    return pixel_of((hue + steps) & 255, saturation, top);
+    /* Of the two others, one is the lowest, and so a whole sixth away. */
+    int is_ahead = ahead >= behind, middle = max_int(ahead, behind);
+    float part = (float)(top - middle) / (float)max_int(chroma, 1);
+    int sign = either(is_ahead, 1, -1);
+    float sixths = (float)(sector + sign) - (float)sign * part;
+    float turns = (float)(sixths * (1.0 / 6) + either(sixths < 0, 1, 0));
+    int hue = either(chroma, times_255(turns), 0);
+    return pixel_of((hue + steps) & 255, times_255((float)chroma / (float)max_int(top, 1)), top);
+}
+
+/* `top`, less `saturation` 255ths of `depth` 255ths of it, rounded. A float holds each product. */
+INLINE int dimmed(int top, int saturation, int depth)
+{
+    return (int)(((float)top * (65025 - (float)saturation * (float)depth) + 32512) / 65025);
 }
 
 INLINE Pixel to_rgb(Pixel pixel)
 {
     int hue = level_of(pixel, 0), saturation = level_of(pixel, 1), top = level_of(pixel, 2);
     int sixth = (hue * 6 * 0x8081) >> 23; /* that is, divided by 255 */
-    float into = (float)(hue * 6 - sixth * 255) / 255, purity = (float)saturation / 255;
-    int low = (int)((float)top * (1 - purity) + 0.5f);
-    int falling = (int)(top * (1.0 - purity * into) + 0.5);
-    int rising = (int)(top * (1.0 - purity * (1.0 - into)) + 0.5);
-    int middle = either(sixth & 1, falling, rising);
+    int into = hue * 6 - sixth * 255;
+    int low = dimmed(top, saturation, 255);
+    int middle = dimmed(top, saturation, either(sixth & 1, into, 255 - into));
     /* At the last hue, which is the first again, `middle` is `low`. */
-    int red = either((sixth == 1) | (sixth == 4), middle, either(sixth >> 1 == 1, low, top));
-    int green = either(sixth >= 4, low, either((sixth == 0) | (sixth == 3), middle, top));
-    int blue = either(sixth <= 1, low, either((sixth == 3) | (sixth == 4), top, middle));
-    return pixel_of(red, green, blue);
+    int red = either(sixth < 3, either(sixth < 1, top, either(sixth < 2, middle, low)),
+                     either(sixth < 4, low, either(sixth < 5, middle, top)));
+    int green = either(sixth < 3, either(sixth < 1, middle, top), either(sixth < 4, middle, low));
+    return pixel_of(red, green, top + middle + low - red - green);
 }
 
 INLINE void turn_hue(const Image to, const Image from, int steps)

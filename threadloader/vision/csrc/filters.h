@@ -7,7 +7,7 @@
 /* Moves each level away from its value under ImageFilter.SMOOTH, which leaves the border alone. */
 INLINE void sharpen(const Image to, const Image from, float factor)
 {
-    const int step = PIXEL_BYTES, row_bytes = to.width * PIXEL_BYTES;
+    const ptrdiff_t step = PIXEL_BYTES, row_bytes = to.width * step;
     for (int y = 0; y < to.height; y++) {
         uint8_t *restrict out = row_of(&to, y);
         const uint8_t *in = row_of(&from, y);
@@ -15,7 +15,7 @@ INLINE void sharpen(const Image to, const Image from, float factor)
         if (y == 0 || y == to.height - 1)
             continue;
         const uint8_t *above = in - from.stride, *below = in + from.stride;
-        for (int i = step; i < row_bytes - step; i++) {
+        for (ptrdiff_t i = step; i < row_bytes - step; i++) {
             uint16_t sum = (uint16_t)(above[i - step] + above[i] + above[i + step] + in[i - step] +
                                       5 * in[i] + in[i + step] + below[i - step] + below[i] +
                                       below[i + step] + 6);

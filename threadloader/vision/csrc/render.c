@@ -70,17 +70,26 @@ void find_regions(Regions *regions, const Steps *steps)
 static void pad(const Image *to, const Image *from, const Step *step, Rect held, Rect wanted)
 {
     const Pixel fill = pixel_of_fill(step->fill);
+    /* The columns from `start` to `end` lie within the input. */
+    const int left = wanted.x - step->x, start = clamp_int(-left, 0, wanted.width);
+    const int end = clamp_int(step->in_width - left, start, wanted.width);
     for (int y = 0; y < to->height; y++) {
         int source_y = wanted.y + y - step->y;
         int folded_y = fold(source_y, step->in_height, step->mode);
         const uint8_t *in = row_of(from, folded_y - held.y);
         uint8_t *out = row_of(to, y);
+        bool copies = end > start && (folded_y == source_y || step->mode != BORDER_CONSTANT);
         for (int x = 0; x < wanted.width; x++) {
-            int source_x = wanted.x + x - step->x;
-            int folded_x = fold(source_x, step->in_width, step->mode);
-            bool outside = folded_x != source_x || folded_y != source_y;
-            bool filled = outside && step->mode == BORDER_CONSTANT;
-            put_pixel(out, x, filled ? fill : pixel_at(in, folded_x - held.x));
+            if (copies && x == start) {
+                memcpy(out + x * PIXEL_BYTES, in + (left + x - held.x) * PIXEL_BYTES,
+                       (size_t)(end - start) * PIXEL_BYTES);
+                x = end - 1;
+            } else if (step->mode == BORDER_CONSTANT) {
+                put_pixel(out, x, fill);
+            } else {
+                put_pixel(out, x,
+                          pixel_at(in, fold(left + x, step->in_width, step->mode) - held.x));
+            }
         }
     }
 }
