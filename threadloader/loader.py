@@ -15,6 +15,7 @@ from .epochs.iterator import DeferredEpoch, ThreadIterator
 from .epochs.sharding import install_samplers
 from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
 from .frameworks.base import ControlledLoader
+from .frameworks.lightning_cache import keep_cache_under_lightning
 from .frameworks.lightning_patches import patch_lightning
 from .frameworks.opacus_patches import OpacusHook, patch_opacus
 from .routes.choice import choose_route
@@ -42,6 +43,8 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
             a `copy.deepcopy`, and "none" the dataset itself, with nothing patched.
         shard: divides a map-style dataset among the ranks of the default process group, so that
             each sample comes exactly once an epoch.
+        cache: the most memory in which this loader keeps decoded images for later epochs, in bytes
+            or as text such as "8GB". It changes no batch.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         on_error: Literal["raise", "skip"] = "raise",
         isolation: Literal["auto", "deep", "none"] = "auto",
         shard: bool = False,
+        cache: int | str | None = None,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         if num_workers == "auto":
@@ -89,6 +93,8 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
             patch_accelerate()
             patch_opacus()
         patch_lightning()
+        if options.cache:
+            keep_cache_under_lightning()
 
     def _store_options(self, options: Mapping[str, Any]) -> None:
         """Keeps the options under a private name, since a subclass may use theirs for itself.
@@ -145,13 +151,14 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
 
         Once an epoch has run, it also says what the kernel did with the images.
         """
-        return explain(Settings.of(self), self._epoch_control.history.counters.images)
+        history = self._epoch_control.history
+        return explain(Settings.of(self), history.counters.images, history.cache)
 
     def stats(self) -> Stats:
         """Reports where the time has gone so far. Print it for a table and a verdict."""
         history, workers = self._epoch_control.history, self.num_workers
         pace = history.chosen_pace(workers)
-        return history.counters.summarise(workers, pace, automatic_workers())
+        return history.counters.summarise(workers, pace, automatic_workers(), history.cache.used)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch that the latest iterator delivered."""
@@ -166,6 +173,6 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         state.load(Settings.of(self), self._epoch_control, state_dict, strict)
 
     def close(self) -> None:
-        """Ends the threads and frees the buffers. A later iter() starts new ones."""
+        """Ends the threads, and frees the buffers and the cache. A later iter() starts new ones."""
         self._epoch_control.history.close()
         self._iterator = None

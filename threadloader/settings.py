@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from .caching.sizes import check_size
 from .isolation.scope import ISOLATIONS
 
 _CHOICES: dict[str, tuple[object, ...]] = {
@@ -35,6 +36,7 @@ class Options:
     on_error: str = "raise"
     isolation: str = "auto"
     shard: bool = False
+    cache: int | None = None  # in bytes
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -42,6 +44,7 @@ class Options:
                 raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
         if self.native is not None:
             object.__setattr__(self, "native", bool(self.native))
+        object.__setattr__(self, "cache", check_size(self.cache))
         if self.seed is None:
             return
         if isinstance(self.seed, bool) or not isinstance(self.seed, Integral):
@@ -102,7 +105,16 @@ class Settings(Options):
 
     @property
     def defers_images(self) -> bool:
-        return self.threaded and self.native is not False and self.isolation != "none"
+        is_wanted = self.threaded or self.cache is not None
+        return is_wanted and self.native is not False and self.isolation != "none"
+
+    @property
+    def dataset_length(self) -> int:
+        """0 if it has none."""
+        try:
+            return len(self.dataset)
+        except (TypeError, NotImplementedError):
+            return 0
 
     @property
     def iterable(self) -> bool:

@@ -7,9 +7,11 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ..vision import decoding
+from ..vision.cached_files import read_through_cache
 from .listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .samples import Sample, Samples
 from .storage import Storage, is_url
+from .versions import download
 
 _MOST_CLASSES_NAMED = 10
 
@@ -95,7 +97,10 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         path, target = self.samples[index]
         if self.loader is None:
             name = f"{path} (index {index})"
-            data = self._storage.fetch(path) if self._storage else decoding.read(path, name)
+            if self._storage:
+                data = download(self._storage, path)
+            else:
+                data = read_through_cache(os.fsdecode(path)) or decoding.read(path, name)
             image = decoding.decode(data, name, self.exif_orientation)
         else:
             image = self.loader(path)

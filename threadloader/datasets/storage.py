@@ -49,10 +49,27 @@ class Storage:
                 from .s3 import reader_for  # it needs s3fs, which is optional
 
                 files = reader_for(files)
-            return files.cat_file(root + url[len(self.prefix) :] if is_inside else url)
+            return files.cat_file(self._path_of(url, root))
 
-        is_inside = url.startswith(self.prefix)
         return self._call(read, f"cannot load {url}")
+
+    def entries(self, folder: str) -> list[dict[str, Any]]:
+        """fsspec's details, as they are now, of what lies directly in a folder below this one."""
+
+        def list_afresh(files: Any, root: str) -> list[dict[str, Any]]:
+            path = self._path_of(f"{folder}/", root)
+            files.invalidate_cache()
+            found = files.ls(path, detail=True)
+            files.invalidate_cache()
+            return found
+
+        return self._call(list_afresh, f"cannot list {folder}")
+
+    def details(self, url: str) -> dict[str, Any]:
+        return self._call(lambda files, root: files.info(self._path_of(url, root)), url)
+
+    def _path_of(self, url: str, root: str) -> str:
+        return root + url[len(self.prefix) :] if url.startswith(self.prefix) else url
 
     def paths(self) -> list[str]:
         """Lists everything below the folder, relative to it. A folder's path ends in a slash."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..control_groups import control_groups
+
 # How launchers count a job's processes on this host. torchrun and DeepSpeed start them as their
 # children, and may be one task of MPI's or Slurm's, so they come first.
 _CHILDREN_OF_LAUNCHER = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")
@@ -58,20 +60,9 @@ def _parents_cpus() -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """The CPU limits, in cores, of this process's control groups and their ancestors."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for _, controllers, group in (
-        line.split(":", 2) for line in memberships if line.count(":") > 1
-    ):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for level in (relative, *relative.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            with suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield quota / period
+    for folder, version in control_groups("cpu", root):
+        files = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            if quota > 0:
+                yield quota / period

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..caching.sizes import format_size
 from .jobs import Job, Times
 from .pacing import ON_DEMAND
 
@@ -52,6 +53,8 @@ class Stats:
     skipped: tuple[Skipped, ...]
     bound_by: str | None  # "storage", "decoding", "gil", "transfer", or None if it keeps up
     verdict: str
+    cache_bytes: int = 0  # that the cache takes now, with its index
+    cache_hits: int = 0  # files that it has served
 
     @property
     def samples_per_second(self) -> float:
@@ -68,6 +71,8 @@ class Stats:
         ]
         for stage, seconds in self.stage_seconds.items():
             rows.append((stage, f"{seconds / max(self.samples, 1) * 1e3:.3f} ms a sample"))
+        if self.cache_bytes or self.cache_hits:
+            rows.append(("cache", f"{format_size(self.cache_bytes)}, {self.cache_hits:,} hits"))
         if self.skipped:
             rows.append(("skipped", f"{len(self.skipped):,} samples, listed in .skipped"))
         return "\n".join([*(f"{name:<13}{value}" for name, value in rows), self.verdict])
@@ -80,6 +85,7 @@ class Counters:
     batches: int = 0
     batches_in_loop: int = 0  # made by the training thread although there are workers
     samples: int = 0
+    cache_hits: int = 0
     seconds: float = 0.0
     waited: float = 0.0
     workers: Times = field(default_factory=Times)
@@ -96,7 +102,7 @@ class Counters:
         for stage, seconds in stages.items():
             self.stages[stage] += seconds
 
-    def summarise(self, workers: int, pace: int, cpus: int) -> Stats:
+    def summarise(self, workers: int, pace: int, cpus: int, cache_bytes: int = 0) -> Stats:
         bound_by = self._bound_by(workers, pace, cpus) if self.batches else None
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
         if bound_by not in (None, "transfer") and self.batches_in_loop > self.batches / 2:
@@ -111,7 +117,8 @@ class Counters:
         )
         totals = self.batches, self.samples, self.seconds, self.waited
         stages, skipped = dict(self.stages), tuple(self.skipped.values())
-        return Stats(*totals, workers, use, stages, skipped, bound_by, verdict)
+        cache = cache_bytes, self.cache_hits
+        return Stats(*totals, workers, use, stages, skipped, bound_by, verdict, *cache)
 
     def _bound_by(self, workers: int, pace: int, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:

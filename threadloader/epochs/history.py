@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from ..batches.delivery import Delivery, check_device
+from ..caching.cache import Cache
 from ..engine.pacing import Pacer
 from ..engine.statistics import Counters
 from ..routes.base import Route
@@ -27,6 +28,7 @@ class History:
         self.warned: set[str] = set()
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.cache = Cache()  # shared with the loaders that a framework makes from this one
         self._order: Order | None = None  # of the latest iter()
         self._delivery: Delivery | None = None
         self._delivery_arguments: object = None
@@ -59,6 +61,10 @@ class History:
             self._delivery_arguments = arguments
         return self._delivery
 
+    def cache_for(self, settings: Settings) -> Cache | None:
+        self.cache.resize(settings.cache or 0)
+        return self.cache if settings.cache else None
+
     def pacer_for(self, route: Route, workers: int) -> Pacer | None:
         """Reuses the last epoch's pacer if it fits. None if workers cannot contend for the GIL."""
         paced = route.may_hold_gil and getattr(sys, "_is_gil_enabled", lambda: True)()
@@ -76,3 +82,4 @@ class History:
             iterator.close()
         if self._delivery:
             self._delivery.close()
+        self.cache.clear()

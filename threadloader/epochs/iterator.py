@@ -165,9 +165,8 @@ class ThreadIterator(_BaseDataLoaderIter):
             key = derive_seed(settings.seed, position.epoch, "shard")
         delivery = self._history.delivery_for(settings, self._pin_memory)
         streams = list(position.streams) if self._history.saved else []
-        return Epoch(
-            settings, key, delivery, position.pipe_seed, self._rank, self._world_size, streams
-        )
+        ranks, cache = (self._rank, self._world_size), self._history.cache_for(settings)
+        return Epoch(settings, key, delivery, position.pipe_seed, *ranks, streams, cache)
 
     def _workers_for(self, route: Route, choice: RouteChoice, position: Position) -> WorkerGroup:
         """Reuses persistent workers if they fit, and otherwise makes new ones."""

@@ -16,6 +16,7 @@ from ..engine.window import Window
 from ..routes.base import Route, Work
 from ..routes.records import Loaded, Request
 from ..routes.worker import Worker
+from ..vision.local import HITS
 from .order import Order
 from .skipping import SkipTracker
 from .workers import WorkerGroup
@@ -174,6 +175,7 @@ class Prefetcher:
         counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
         counters.images.update(loaded.images)
         counters.kernel_seconds += loaded.kernel_seconds
+        counters.cache_hits += loaded.images[HITS]
         if self._detector and self._taken.bit_count() == 1:  # ever more rarely
             self._detector.check(is_last=False)
         return loaded

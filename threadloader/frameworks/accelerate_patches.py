@@ -128,6 +128,7 @@ def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
     loader.in_order = source.in_order
     ranks = _seed_ranks(source, loader, arguments.get("torch_device_mesh"))
     loader._epoch_control = EpochControl(copy.copy(source._epoch_control.history), ranks)
+    loader._share_cache_of(source)
     _keep_skipping(loader, source._epoch_control.batches_to_skip)
     if Settings.of(loader).seeded and had_no_generator:
         # Accelerate gives it one that is seeded from the program's stream, and so not from seed=.
@@ -156,6 +157,7 @@ def _prepare_sharded(run: Original, source: Loader, arguments: Arguments) -> Any
     prepared = run(**alone, **({} if mesh is None else {"torch_device_mesh": None}))
     loader, control = source._with_arguments_of(source), source._epoch_control
     loader._epoch_control = copy.copy(control)
+    loader._share_cache_of(source)
     return _put_back(prepared, loader)
 
 

@@ -23,6 +23,9 @@ class ControlledLoader(data.DataLoader[T_co]):
         """Returns a new loader with this one's options, and torch's arguments from `template`."""
         raise NotImplementedError
 
+    def _share_cache_of(self, source: "ControlledLoader[Any]") -> None:
+        self._epoch_control.history.cache = source._epoch_control.history.cache
+
     def state_dict(self) -> dict[str, Any]:
         raise NotImplementedError
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from PIL import Image, ImageFile
+
 from ..batches.staging import Staging
 from ..engine.jobs import Part
 from ..isolation.mutations import MutationDetector
 from ..vision import hooks, kernel
-from ..vision.local import allocating, reporting
+from ..vision.local import DECODE_SECONDS, SAMPLES, SECONDS, allocating, caching, reporting
 from ..vision.memory import SampleMemory
 from .catalog import Catalog
 from .records import Epoch, Failure, Loaded, Request
@@ -32,6 +34,13 @@ class Route:
     def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
         self.epoch, self.settings, self.catalog = epoch, epoch.settings, catalog
         self._memory = SampleMemory()
+        if epoch.cache:
+            limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+            epoch.cache.begin_epoch(self.settings.dataset_length, (self.cached_form(), limits))
+
+    def cached_form(self) -> object:
+        """Stays equal for as long as the entries that this route has cached are of use to it."""
+        return None
 
     def begin(self, worker: Worker) -> None:
         worker.begin(self.epoch, self.open, reseeds=self.runs_user_code)
@@ -48,15 +57,18 @@ class Route:
         """Wraps a part that runs the dataset's own code, so that the kernel does Pillow's work."""
 
         def run(*arguments: object) -> Loaded:
-            start = kernel.seconds_spent()
+            start, decoding = kernel.seconds_spent(), kernel.seconds_decoding()
             with (
                 reporting() as report,
                 allocating(self._memory.empty),
+                caching(self.epoch.cache if self.settings.defers_images else None),
                 hooks.deferred_images(self.settings.defers_images),
             ):
                 loaded = load(*arguments)
                 hooks.finish(loaded.batch)
             loaded.images, loaded.kernel_seconds = report, kernel.seconds_spent() - start
+            decoding, seconds = kernel.seconds_decoding() - decoding, sum(loaded.seconds.values())
+            report.update({SAMPLES: loaded.size, SECONDS: seconds, DECODE_SECONDS: decoding})
             return loaded
 
         return run

@@ -1,15 +1,17 @@
 """The text of `explain()`."""
 
+from ..caching.cache import Cache
 from ..settings import Settings
 from ..vision.local import ASKED, BY_KERNEL, DECODED, RAN, Report
 from ..vision.pipeline import describe, make_stages
+from .cache_advice import describe_cache
 from .choice import RouteChoice, choose_route
 from .python import NativeSamplesRoute
 
 _MOST_NAMED = 3
 
 
-def explain(settings: Settings, report: Report) -> str:
+def explain(settings: Settings, report: Report, cache: Cache) -> str:
     """`report` is what became of the images in the latest epoch."""
     choice = choose_route(settings)
     is_native = choice.native_catalog and choice.route is not NativeSamplesRoute
@@ -23,6 +25,7 @@ def explain(settings: Settings, report: Report) -> str:
         ("images", decoded and f"decoded so far in the latest epoch: {', '.join(decoded)}"),
         ("kernel", ", ".join(ran)),
         ("pillow", asked and f"needed the pixels for {', '.join(asked)}"),
+        ("cache", describe_cache(settings, choice, report, cache)),
         ("faster", "; ".join(_advice(settings, choice, report))),
     ]
     return "\n".join(f"{label + ':':<8}{text}" for label, text in lines if text)

@@ -1,12 +1,16 @@
 """Batches of image files, which the kernel reads, decodes and transforms a chunk at a time."""
 
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 from time import perf_counter
+from typing import Any
 
+from ..datasets.storage import Storage
 from ..engine.profiling import profiled
+from ..vision.cached_batches import cached_sources
 from ..vision.kernel import Progress
-from ..vision.local import BY_KERNEL, DECODED, reporting
+from ..vision.local import BY_KERNEL, DECODED, SPARED, reporting
 from .base import Work
 from .batched import Batch, BatchedRoute, Fill, Filled
 from .python import NativeSamplesRoute
@@ -22,6 +26,9 @@ _STAGES = {"read": Progress.READ, "decode": Progress.DECODE, "transform": Progre
 
 class ImagesRoute(BatchedRoute):
     may_hold_gil = False
+
+    def cached_form(self) -> object:
+        return {inner.writer.fixed_head.key for inner in self.catalog.inner}
 
     def work(self, request: Request) -> Work:
         request = request._replace(indices=list(request.indices))
@@ -63,31 +70,44 @@ class ImagesRoute(BatchedRoute):
         batch: Batch,
     ) -> Filled:
         with profiled("images"), reporting() as report:
-            if inner.storage:
-                failures, progress = self._write_downloads(worker, batch, inner, at, paths)
-            else:
-                failures, progress = self._write_rows(worker, batch, inner, at, paths)
+            sources, lost, fetching = self._fetch(worker, batch, inner, at, paths)
+            failures, progress = self._write_rows(worker, batch, inner, at, sources)
         by_pillow = sum(report[key] for key in report if key[0] == DECODED and key != BY_KERNEL)
-        report[BY_KERNEL] = max(len(paths) - len(failures) - by_pillow, 0)
-        seconds = {stage: progress[slot] for stage, slot in _STAGES.items()}
-        return Filled(failures, seconds, images=report)
+        report[BY_KERNEL] = max(len(paths) - len(failures) - by_pillow - report[SPARED], 0)
+        seconds = {stage: progress[slot] + fetching[slot] for stage, slot in _STAGES.items()}
+        return Filled([lost.get(each.offset, each) for each in failures], seconds, images=report)
 
-    def _write_downloads(
-        self, worker: Worker, batch: Batch, inner: InnerDataset, at: int, urls: list[str]
-    ) -> tuple[list[Failure], Progress]:
-        """As `_write_rows`, for files in object storage."""
-        assert inner.storage is not None
-        files, lost, index, start = [], {}, None, perf_counter()
-        worker.activity = lambda: f"downloading {self.catalog.name_of(index)}"
-        for row, url in enumerate(urls, at):
+    def _fetch(
+        self, worker: Worker, batch: Batch, inner: InnerDataset, at: int, paths: list[str]
+    ) -> tuple[list[Any], dict[int, Failure], Progress]:
+        """Replaces each path that the kernel need not or cannot read itself by what the cache or a
+        download gives. Also returns the failed downloads by their row."""
+        cache, storage, progress = self.epoch.cache, inner.storage, Progress()
+        if not (cache or storage):
+            return paths, {}, progress
+        sources, lost, indices = [], {}, batch.request.indices
+        row, verb = at, "downloading" if storage else "loading"
+        worker.activity = lambda: f"{verb} {self.catalog.name_of(indices[row])}"
+        found: Iterator[Any] = iter(paths)
+        if cache:
+            found = cached_sources(cache, inner.writer.fixed_head, inner.files, paths, progress)
+        for row in range(at, at + len(paths)):
             worker.check_stopping()
-            index = batch.request.indices[row]
-            try:
-                files.append(inner.storage.fetch(url))
-            except Exception as error:
-                lost[row] = self._skip_or_raise(row, index, error)
-                files.append(b"")  # keeps the row's place, and fails at once
-        seconds = perf_counter() - start
-        failures, progress = self._write_rows(worker, batch, inner, at, files)
-        progress[Progress.READ] += seconds
-        return [lost.get(each.offset, each) for each in failures], progress
+            source = next(found)
+            if storage and type(source) is str:
+                source = _download(storage, source, progress)
+            if isinstance(source, Exception):
+                lost[row] = self._skip_or_raise(row, indices[row], source)
+                source = b""  # keeps the row's place, and fails at once
+            sources.append(source)
+        return sources, lost, progress
+
+
+def _download(storage: Storage, url: str, progress: Progress) -> bytes | Exception:
+    start = perf_counter()
+    try:
+        return storage.fetch(url)
+    except Exception as error:
+        return error
+    finally:
+        progress[Progress.READ] += perf_counter() - start

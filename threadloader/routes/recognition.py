@@ -16,8 +16,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ..datasets.storage import Storage
+from ..datasets.versions import RemoteFiles, download
 from ..vision import kernel
 from ..vision.batch import BatchWriter
+from ..vision.cached_files import DISK, Files
 from ..vision.decoding import Options
 from ..vision.exact import run_exactly
 from ..vision.image import open_image
@@ -69,6 +71,11 @@ class InnerDataset:
         storage = getattr(self.dataset, "_storage", None)
         return storage if isinstance(storage, Storage) else None
 
+    @property
+    def files(self) -> Files:
+        """How a cache checks and reads its files."""
+        return RemoteFiles(self.storage) if self.storage else DISK
+
     @cached_property
     def writer(self) -> BatchWriter:
         """Writes this dataset's images straight into a batch. Raises NotNative if nothing can."""
@@ -89,7 +96,7 @@ class InnerDataset:
             return self.dataset[index]
         source, target = self.record(index)
         name = name_sample(outer_index, source if self.pixels is None else None)
-        source = self.storage.fetch(source) if self.storage else source
+        source = download(self.storage, source) if self.storage else source
         image = open_image(source, self.options, name)
         image = as_written(run_exactly([self.dataset.transform], image))
         return image, target if self.target_transform is None else self.target_transform(target)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..batches.delivery import Delivery
+from ..caching.cache import Cache
 from ..settings import Settings
 from ..vision.local import Report
 
@@ -18,6 +19,7 @@ class Epoch(NamedTuple):
     rank: int
     world_size: int
     saved_streams: list[dict[str, Any]]  # where each worker resumes an iterable dataset
+    cache: Cache | None = None
 
 
 class Request(NamedTuple):

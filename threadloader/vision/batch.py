@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby, takewhile
 from time import perf_counter
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from . import decoding, kernel
+from .cached_batches import Decoded, FixedHead
 from .image import UNKNOWN_SIZE, DeferredImage, open_image
 from .kernel import IDENTITY_TABLE, Failures, Progress, Source
 from .lookup import LookupTable
@@ -41,7 +42,7 @@ _BLACK = np.zeros((1, 1), np.uint8)
 class Chunk:
     """Neighbouring rows of a batch. Row i draws from `key` and `position + i`, and nothing else."""
 
-    sources: Sequence[Source] | np.ndarray
+    sources: Sequence[Source | Decoded] | np.ndarray
     out: np.ndarray  # (N, C, H, W), laid out channels first or last
     name_of: Callable[[int], str]
     key: int
@@ -77,6 +78,11 @@ class BatchWriter:
     def format(self) -> tuple[tuple[int, int, int], torch.dtype]:
         return (len(self.table.values), self.size[1], self.size[0]), self.table.values.dtype
 
+    @cached_property
+    def fixed_head(self) -> FixedHead:
+        """What has already run on a source that the cache marks so."""
+        return FixedHead([*self._head, *self._rest], self._options)
+
     @property
     def is_one_call(self) -> bool:
         """Whether Python does nothing per sample."""
@@ -91,9 +97,10 @@ class BatchWriter:
         if not self._head_size:
             self._write_one_by_one(chunk, out, channels_last, table, failures)
         elif self._rest or self._program or len(self.table.values) > 1:
-            sources, programs = tuple(chunk.sources), (self._program,) * len(out)
+            sources, programs = self._leading_programs(chunk.sources)
             if self._rest:
-                sources, programs = zip(*self._draw_programs(chunk, failures), strict=True)
+                drawn = self._draw_programs(chunk, sources, programs, failures)
+                sources, programs = zip(*drawn, strict=True)
             options = self._kernel_options(chunk, chunk.name_of, 0)
             failures += kernel.render(sources, programs, out, channels_last, table, options)
         else:
@@ -110,12 +117,22 @@ class BatchWriter:
         reduced = self._options.reduced_decode
         return kernel.Options(name_of, reduced, chunk.key, chunk.position + offset, chunk.progress)
 
-    def _draw_programs(self, chunk: Chunk, failures: Failures) -> Iterator[tuple[Source, bytes]]:
+    def _leading_programs(self, sources: Any) -> tuple[tuple[Source, ...], tuple[bytes, ...]]:
+        """The sources for the kernel, and what is left of the leading geometry for each."""
+        if isinstance(sources, np.ndarray) or Decoded not in map(type, sources):
+            return tuple(sources), (self._program,) * len(sources)
+        whole, tail = self._program, self._program[len(self.fixed_head.program) :]
+        programs = [tail if type(s) is Decoded and s.is_after_head else whole for s in sources]
+        return tuple(s.pixels if type(s) is Decoded else s for s in sources), tuple(programs)
+
+    def _draw_programs(
+        self, chunk: Chunk, sources: Sequence[Source], programs: Sequence[bytes], failures: Failures
+    ) -> Iterator[tuple[Source, bytes]]:
         table = self._head[-1].table_after if self._head else None
-        for offset, source in enumerate(chunk.sources):
+        for offset, (source, program) in enumerate(zip(sources, programs, strict=True)):
             options = self._kernel_options(chunk, partial(_name_row, chunk, offset), offset)
             start = DeferredImage(source, UNKNOWN_SIZE, "RGB", options)
-            image = start.then("", self._program, self._head_size, len(self._instructions))
+            image = start.then("", program, self._head_size, len(self._instructions))
             image.table = table
             try:
                 with draws.keyed(_seed(chunk, offset, 0)):
@@ -138,17 +155,27 @@ class BatchWriter:
         for offset, source in enumerate(chunk.sources):
             progress[Progress.CURRENT], start = offset, perf_counter()
             try:
-                image: Any = open_image(source, self._options, chunk.name_of(offset))
-                if type(image) is not DeferredImage:
-                    image = DeferredImage.copy_of(image)
+                image, stages = self._open(source, chunk.name_of(offset))
                 opened = perf_counter()
                 with draws.keyed(_seed(chunk, offset, 0)):
-                    run(self._rest, image).render(out[offset], channels_last, table)
+                    run(stages, image).render(out[offset], channels_last, table)
             except Exception as error:
                 failures.append((offset, error))
                 continue
             progress[Progress.READ] += opened - start
             progress[Progress.TRANSFORM] += perf_counter() - opened
+
+    def _open(self, source: Any, name: str) -> tuple[DeferredImage, Sequence[Stage]]:
+        """The image, and the stages that are yet to run on it."""
+        if type(source) is not Decoded:
+            image = open_image(source, self._options, name)
+            is_deferred = type(image) is DeferredImage
+            return image if is_deferred else DeferredImage.copy_of(image), self._rest
+        image = DeferredImage.of_pixels(source.pixels)
+        image.options = kernel.Options(lambda _: name)
+        done = self.fixed_head.stages if source.is_after_head else []
+        image.table = done[-1].table_after if done else None
+        return image, self._rest[len(done) :]
 
 
 def _name_row(chunk: Chunk, offset: int, _: int) -> str:

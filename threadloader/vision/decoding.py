@@ -18,6 +18,7 @@ from .quiet import quiet_pillow
 MAX_SCANS = 500  # as in csrc/jpeg.c; an ordinary progressive file has about 10
 
 _JPEG_START, _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
+_STARTS_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # The end of the image, or a marker that a length follows.
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 
@@ -77,6 +78,14 @@ def jpeg_turn(data: bytes, name: str) -> tuple[Image.Transpose | None, dict[Any,
         orientation = _orientation_of(file)
     turn = _TURNS.get(orientation)
     return turn, file.info if turn is None else _without_orientation(file.info)
+
+
+def channels(data: bytes) -> int:
+    """1 or 3, of a JPEG which the kernel has accepted."""
+    at = 2
+    while data[at + 1] not in _STARTS_OF_FRAME:
+        at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4])
+    return data[at + 9]
 
 
 def identify(data: bytes, name: str) -> str:

@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from . import decoding, kernel
-from .local import BY_KERNEL, RAN, deferring, local
+from .cached_files import read_through_cache
+from .cached_pixels import OpenedJpeg
+from .local import BY_KERNEL, PIXEL_BYTES, RAN, deferring, local
 from .program import LUMA, MAX_INSTRUCTIONS, Opcode, Size, encode, encode_colour, pillow_pass_order
 
 UNKNOWN_SIZE = (0, 0)  # of a source whose size only the kernel will find out
@@ -199,6 +201,8 @@ class DeferredImage:
 
     def _render(self, out: np.ndarray, channels_last: bool, table: np.ndarray) -> np.ndarray:
         source, program = self.flatten()
+        if self.options.opened and type(source) is bytes:
+            source, program = self.options.opened.shorten(source, program, self.options)
         failed = kernel.render((source,), (program,), out[None], channels_last, table, self.options)
         if failed:
             raise failed[0][1]
@@ -238,8 +242,9 @@ def _core_on(pixels: np.ndarray, mode: str) -> Any:
 def open_image(source: Any, settings: decoding.Options, name: str | None = None) -> Any:
     """A path, bytes or an array as a deferred or a PIL image. Anything else passes through."""
     if isinstance(source, str | os.PathLike):
-        name = name or os.fsdecode(source)
-        source = decoding.read(source, name)
+        path = os.fsdecode(source)
+        name = name or path
+        source = read_through_cache(path) or decoding.read(path, name)
     if isinstance(source, bytes | bytearray | memoryview):
         return _open_file(bytes(source), settings, name or f"an image of {len(source)} bytes")
     if settings.exif_orientation and isinstance(source, Image.Image):
@@ -261,7 +266,9 @@ def _open_file(data: bytes, settings: decoding.Options, name: str) -> Any:
     if kernel.MISSING or not (size := kernel.jpeg_size(data)):
         return decoding.decode(data, name, settings.exif_orientation)
     local.report[BY_KERNEL] += 1
-    options = kernel.Options(lambda _: name, settings.reduced_decode)
+    local.report[PIXEL_BYTES] += 3 * size[0] * size[1]
+    opened = local.cache and OpenedJpeg(data, size, settings.reduced_decode)
+    options = kernel.Options(lambda _: name, settings.reduced_decode, opened=opened)
     image = DeferredImage(data, size, "RGB", options, info=data)
     if not settings.exif_orientation:
         return image

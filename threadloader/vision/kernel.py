@@ -90,6 +90,11 @@ def seconds_spent() -> float:
     return _thread.progress[Progress.DECODE] + _thread.progress[Progress.TRANSFORM]
 
 
+def seconds_decoding() -> float:
+    """The part of that total which a cache can spare."""
+    return _thread.progress[Progress.DECODE]
+
+
 @cache
 def warn_if_missing() -> None:
     if MISSING:
@@ -116,6 +121,14 @@ def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     _kernel.look_up(np.ascontiguousarray(levels), table[0], out)
 
 
+def stat_files(paths: tuple[str, ...]) -> list[tuple[int, int, int, int] | None]:
+    return [None] * len(paths) if MISSING else _kernel.stat_files(paths)
+
+
+def read_whole_file(path: str, size: int) -> tuple[bytes | None, float]:
+    return _kernel.read_whole_file(path, size)
+
+
 class Options(NamedTuple):
     """How `render` reads its sources."""
 
@@ -125,6 +138,7 @@ class Options(NamedTuple):
     position: int = 0
     progress: Progress | None = None
     checks_size: bool = True  # against PIL.Image.MAX_IMAGE_PIXELS
+    opened: Any = None  # a deferred image's OpenedJpeg, if its thread has a cache
 
 
 def render(
@@ -140,7 +154,7 @@ def render(
     `out` is contiguous, of shape (N, C, H, W) or (N, H, W, C). Four channels are RGB as Pillow
     holds it. Returns the offset and the error of each sample that failed.
     """
-    name_of, reduced_decode, key, position, progress, checks_size = options
+    name_of, reduced_decode, key, position, progress, checks_size, _ = options
     if channels_last:
         _, height, width, channels = out.shape
     else:

@@ -9,9 +9,16 @@ from weakref import ref
 
 import numpy as np
 
+from ..caching.cache import Cache
+
 # What became of a thread's images, for explain(). A key is one of these and a name.
 DECODED, RAN, ASKED = "decoded by", "ran in the kernel", "asked for pixels"
 BY_KERNEL = DECODED, "the kernel"
+# Files that the cache served, and those of them that needed no decoding.
+HITS, SPARED = ("cache", "hits"), ("cache", "spared")
+# What a cache could keep and spare, beside all the work on the samples.
+PIXEL_BYTES, DECODE_SECONDS = ("cost", "pixel bytes"), ("cost", "decoding")
+SAMPLES, SECONDS = ("cost", "samples"), ("cost", "seconds")
 Report = Counter[tuple[str, str]]
 
 
@@ -25,6 +32,8 @@ class _Local(threading.local):
         self.recent_bytes = 0  # of the sources that they may be holding
         self.older: dict[int, ref[Any]] = {}  # those that were left deferred, by their id
         self.stages: dict[type, Any] = {}  # see exact.py
+        self.cache: Cache | None = None  # for the files that this thread opens
+        self.latest_read: tuple[bytes | None, str | None, bool] = None, None, False  # and if a hit
 
 
 local = _Local()
@@ -58,3 +67,13 @@ def deferring(defers: bool) -> Iterator[None]:
         yield
     finally:
         local.defers = before
+
+
+@contextmanager
+def caching(cache: Cache | None) -> Iterator[None]:
+    """Has the files that this thread opens meanwhile go through `cache`."""
+    before, local.cache = local.cache, cache
+    try:
+        yield
+    finally:
+        local.cache, local.latest_read = before, (None, None, False)

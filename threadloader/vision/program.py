@@ -15,6 +15,7 @@ MAX_INSTRUCTIONS = 64
 MAX_ARGUMENT = 1 << 28
 MAX_BLUR_RADIUS = 1024
 NUMBERS_IN_INSTRUCTION = 12
+INSTRUCTION_BYTES = 8 * NUMBERS_IN_INSTRUCTION
 TORCH_NEAREST = 8  # the other filters have Pillow's numbers
 # ITU-R 601 out of 65536. Pillow-SIMD, whose versions end in .postN, keeps one bit less.
 LUMA = (19596, 38470, 7470) if "post" in Image.__version__ else (19595, 38470, 7471)

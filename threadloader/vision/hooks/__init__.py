@@ -9,6 +9,7 @@ import torch
 
 from .. import kernel, pending, probes
 from ..local import deferring, local
+from .formats import hook_formats
 from .pillow import hook_pillow
 from .torchvision import hook_v1, hook_v2
 
@@ -22,6 +23,8 @@ def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
     if not is_wanted or kernel.MISSING or not probes.is_exact("pending"):
         return deferring(False)
     hook_pillow()
+    if local.cache:
+        hook_formats()
     # By a name that each defines, since another worker may be importing it right now.
     if hasattr(sys.modules.get("torchvision.transforms"), "Compose"):
         hook_v1()

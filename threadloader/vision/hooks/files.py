@@ -2,17 +2,37 @@
 
 import io
 import os
+from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from .. import kernel, pending, probes
+from ..cached_files import read_through_cache
+from ..cached_pixels import OpenedJpeg
 from ..image import DeferredImage
-from ..local import BY_KERNEL, DECODED, deferring, local
+from ..local import BY_KERNEL, PIXEL_BYTES, local
 from .diverting import add_shortcut
+from .formats import FRAMED_FORMATS, TILED_FORMATS, load_by_pillow
 
 _ALREADY_CHECKED = kernel.Options(checks_size=False)
+# Before 11.1, Pillow resolves a Path for the image's `filename`.
+_PATHS = (
+    (str, type(Path())) if tuple(map(int, Image.__version__.split(".")[:2])) >= (11, 1) else (str,)
+)
+
+
+def open_through_cache(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
+    """`Image.open` of a path, from bytes that the cache may hold."""
+    if not (local.cache and type(fp) in _PATHS and (data := read_through_cache(str(fp)))):
+        return None
+    try:
+        file: Any = Image.open(io.BytesIO(data), *more, **others)
+    except Exception:  # Pillow raises it again, with the path
+        return None
+    file.filename, file._exclusive_fp = str(fp), True
+    return file if file.format in TILED_FORMATS or file.format in FRAMED_FORMATS else None
 
 
 def _load(image: Any) -> pending.PixelAccess | None:
@@ -25,8 +45,7 @@ def _load_file(file: Any) -> Any:
     if not file.__dict__.get("tile"):
         return _load(file)
     if obstacle := _obstacle_to_deferring(file):
-        local.report[DECODED, f"Pillow ({obstacle})"] += 1
-        return None
+        return load_by_pillow(file, obstacle)
     stream, size = file.fp, file.size
     # Enough for any picture of this size, but not for a whole video that follows it.
     most_bytes = 6 * size[0] * size[1] + (1 << 20)
@@ -43,7 +62,11 @@ def _load_file(file: Any) -> Any:
     local.report[BY_KERNEL] += 1
     pending.note_source(len(data))
     file.tile, file.readonly, file.map = [], 0, None
-    pending.make_pending(file, DeferredImage(data, size, file.mode, _ALREADY_CHECKED))
+    local.report[PIXEL_BYTES] += len(file.mode) * size[0] * size[1]
+    options = _ALREADY_CHECKED
+    if local.cache:
+        options = kernel.Options(checks_size=False, opened=OpenedJpeg(data, size, stream=stream))
+    pending.make_pending(file, DeferredImage(data, size, file.mode, options))
     if file._exclusive_fp:
         stream.close()
     file.fp = None
@@ -74,12 +97,10 @@ def _obstacle_to_deferring(file: Any) -> str | None:
 
 def _load_with_pillow(file: Any, data: bytes) -> Any:
     """From the bytes that have been read already."""
-    local.report[DECODED, "Pillow (damaged or unusual JPEG)"] += 1
     stream, copy = file.fp, io.BytesIO(data)
     file.fp = copy
     try:
-        with deferring(False):
-            return file.load()
+        return load_by_pillow(file, "damaged or unusual JPEG")
     finally:
         if file.fp is copy:
             file.fp = stream
@@ -88,5 +109,6 @@ def _load_with_pillow(file: Any, data: bytes) -> Any:
 
 
 def hook_files() -> None:
+    add_shortcut(Image.open, open_through_cache)
     add_shortcut(Image.Image.load, _load)
     add_shortcut(ImageFile.ImageFile.load, _load_file)

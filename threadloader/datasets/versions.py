@@ -1,0 +1,65 @@
+"""Tells a cache whether an object behind a URL has changed, without downloading it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from ..caching.cache import Cache
+from ..vision.cached_files import Version, read_through_cache
+from .storage import Storage
+
+# What fsspec's back ends call the details that change with an object.
+_MARKS = re.compile("etag|md5|crc|sha|digest|generation|version|mtime|modif|updated|creat", re.I)
+_UNMARKED = 0
+
+
+class RemoteFiles:
+    """Lists each folder once an epoch, which takes one request for a thousand objects."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def versions(self, cache: Cache, paths: Sequence[str]) -> list[Version | None]:
+        return [self._version(cache, url) for url in paths]
+
+    def read_timed(self, path: str, size: int) -> tuple[bytes, float]:
+        start = perf_counter()
+        return self._storage.fetch(path), perf_counter() - start
+
+    def _version(self, cache: Cache, url: str) -> Version | None:
+        folder, _, name = url.rpartition("/")
+        names, marks = cache.listing(folder, partial(self._list, folder))
+        at = names.searchsorted(hash(name))
+        if at == len(names) or names[at] != hash(name):
+            return None
+        if marks[at] != _UNMARKED:
+            return 0, 0, 0, int(marks[at])
+        try:  # a web server's listing has only names
+            details = self._storage.details(url)
+        except OSError:
+            return None
+        return 0, 0, 0, _mark_of(details) or hash(details.get("size"))
+
+    def _list(self, folder: str) -> np.ndarray:
+        """Two rows: the hashes of the names, sorted, and those of their marks."""
+        found = []
+        with suppress(OSError):  # then each download says what is wrong
+            found = self._storage.entries(folder)
+        pairs = sorted((hash(each["name"].rpartition("/")[2]), _mark_of(each)) for each in found)
+        return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+
+
+def download(storage: Storage, url: str) -> bytes:
+    """The object's bytes, by way of this thread's cache if it has one."""
+    data = read_through_cache(url, RemoteFiles(storage))
+    return storage.fetch(url) if data is None else data
+
+
+def _mark_of(details: Mapping[str, Any]) -> int:
+    marks = sorted((key, str(value)) for key, value in details.items() if _MARKS.search(key))
+    return hash((details.get("size"), *marks)) if marks else _UNMARKED
