@@ -70,7 +70,8 @@ def test_a_deleted_object_is_named_or_skipped(local):
     assert len(images) == loader.stats().cache_hits == 8
 
 
-def test_a_web_server_is_asked_about_each_file(local, monkeypatch):
+@pytest.mark.parametrize("gives_times", [True, False])
+def test_a_web_server_is_asked_about_each_file(local, monkeypatch, gives_times):
     pytest.importorskip("aiohttp")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     requests = []
@@ -78,6 +79,10 @@ def test_a_web_server_is_asked_about_each_file(local, monkeypatch):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_message(self, *_):
             requests.append((self.command, self.path))
+
+        def send_header(self, name, value):
+            if gives_times or name != "Last-Modified":
+                super().send_header(name, value)
 
     handler = functools.partial(Handler, directory=local.parent)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -88,4 +93,5 @@ def test_a_web_server_is_asked_about_each_file(local, monkeypatch):
         assert_as_local(loader, local)
         server.shutdown()
     files = [path for command, path in requests if command == "GET" and "." in path]
-    assert files == ["/train/class0/0000.jpg"]
+    assert "/train/class0/0000.jpg" in files and len(files) == (1 if gives_times else 9)
+    assert loader.stats().cache_hits == 8

@@ -195,6 +195,38 @@ def test_a_changed_head_frees_its_entries_and_a_changed_tail_keeps_them(tmp_path
     assert hits == [0, 6, 0, 6] and sizes[2] < sizes[1]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "options", [{}, {"collate_fn": list}, {"worker_init_fn": int}, {"isolation": "none"}]
+)
+def test_it_lasts_whoever_plans_the_batches(tmp_path, workers, options):
+    dataset = ImageFolder(alike(tmp_path, 6), eval_recipe(v1))
+    assert assert_unchanged(dataset, num_workers=workers, **options)[0] == [0, 6, 6]
+
+
+def test_an_empty_batch_does_not_empty_it(tmp_path):
+    dataset = ImageFolder(alike(tmp_path, 2), eval_recipe(v1))
+    options = {"batch_size": 1, "shuffle": False, "batch_sampler": [[0], [], [1]]}
+    assert assert_unchanged(dataset, collate_fn=list, **options)[0] == [0, 2, 2]
+
+
+def test_a_transform_that_changes_within_an_epoch(tmp_path):
+    resize = v1.Resize((20, 20))
+    dataset = ImageFolder(alike(tmp_path, 4), v1.Compose([resize, v1.ToTensor()]))
+
+    def load(loader):
+        resize.size, batches = (20, 20), []
+        for batch in loader:
+            batches.append(batch)
+            resize.size = (30, 10)
+        return batches
+
+    cached = DataLoader(dataset, 2, cache="1MB")
+    for indices in ([0, 1, 2, 3], [3, 2, 1, 0]):
+        dataset.samples = [dataset.samples[index] for index in indices]
+        assert_same(load(cached), load(DataLoader(dataset, 2)))
+
+
 def test_one_file_under_two_transforms(tmp_path):
     recipes = eval_recipe(v1), v1.Compose([v1.Resize((32, 32)), v1.ToTensor()])
     first, second = (ImageFolder(alike(tmp_path, 4), each) for each in recipes)

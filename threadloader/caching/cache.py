@@ -146,6 +146,7 @@ class Cache:
         self._least_bytes += sizes[-1] + ENTRY_BYTES
         store = self._store
         room, held = (self.bound, 0) if store is None else (store.room, len(store))
+        held = min(held, self._choices - 1)  # a file's bytes and its pixels may be two entries
         mean = self._least_bytes / max(self._choices, 1)
         spare = room - max(self._files - held - 1, 0) * mean * _MARGIN
         return next((at for at, size in enumerate(sizes) if size <= spare), len(sizes) - 1)

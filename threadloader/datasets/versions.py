@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from time import perf_counter
+from time import perf_counter, time_ns
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,9 @@ class RemoteFiles:
             details = self._storage.details(url)
         except OSError:
             return None
-        return 0, 0, 0, _mark_of(details) or hash(details.get("size"))
+        if mark := _mark_of(details):
+            return 0, 0, 0, mark
+        return 0, time_ns(), 0, 0  # as if it had just changed, so its contents decide
 
     def _list(self, folder: str) -> np.ndarray:
         """Two rows: the hashes of the names, sorted, and those of their marks."""

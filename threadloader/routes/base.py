@@ -34,9 +34,12 @@ class Route:
     def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
         self.epoch, self.settings, self.catalog = epoch, epoch.settings, catalog
         self._memory = SampleMemory()
-        if epoch.cache:
+
+    def prepare_cache(self) -> None:
+        """Call once an epoch, for the first of the routes that it may come to use."""
+        if cache := self.epoch.cache:
             limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-            epoch.cache.begin_epoch(self.settings.dataset_length, (self.cached_form(), limits))
+            cache.begin_epoch(self.settings.dataset_length, (self.cached_form(), limits))
 
     def cached_form(self) -> object:
         """Stays equal for as long as the entries that this route has cached are of use to it."""

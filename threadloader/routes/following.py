@@ -25,6 +25,7 @@ from .worker import Worker, part
 
 def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
     route, settings = choice.route(epoch, choice.catalog), epoch.settings
+    route.prepare_cache()
     if not choice.native_catalog:
         return route
     if not settings.threaded:
