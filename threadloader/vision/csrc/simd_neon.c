@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define PLANAR_LANES 16 /* pixels, where each channel has a vector of its own */
 
 static inline uint32x4_t load(const Image *image, int x, int y)
 {
@@ -90,12 +91,45 @@ static void mirror(const Image *to, const Image *from)
     }
 }
 
+static void widen_pixels(uint8_t *to, const uint8_t *from, int count)
+{
+    if (count < PLANAR_LANES) {
+        widen_scalar(to, from, count);
+        return;
+    }
+    FOR_EACH_BLOCK(x, count, PLANAR_LANES) {
+        uint8x16x3_t rgb = vld3q_u8(from + (ptrdiff_t)x * 3);
+        uint8x16x4_t padded = {{rgb.val[0], rgb.val[1], rgb.val[2], vdupq_n_u8(0)}};
+        vst4q_u8(to + (ptrdiff_t)x * PIXEL_BYTES, padded);
+    }
+}
+
+static void store_levels(uint8_t *to, const Image in)
+{
+    for (int y = 0; y < in.height; y++, to += (ptrdiff_t)in.width * 3) {
+        FOR_EACH_BLOCK(x, in.width, PLANAR_LANES) {
+            uint8x16x4_t padded = vld4q_u8(row_of(&in, y) + (ptrdiff_t)x * PIXEL_BYTES);
+            uint8x16x3_t rgb = {{padded.val[0], padded.val[1], padded.val[2]}};
+            vst3q_u8(to + (ptrdiff_t)x * 3, rgb);
+        }
+    }
+}
+
+/* NEON has no gather, so looking values up stays scalar. */
+static void store(const Output *to, const Image *from)
+{
+    if (to->is_identity && to->channels == 3 && to->channels_last && from->width >= PLANAR_LANES)
+        store_levels(to->values, *from);
+    else
+        store_scalar(to, from);
+}
+
 const Simd *simd_neon(void)
 {
-    /* NEON has no gather, so the store stays scalar. The compiler vectorises the others. */
+    /* NEON is the baseline, so the compiler vectorises the plain effects and blur with it.
+       libjpeg-turbo has NEON loops of its own for the inverse DCT and the colours. */
     static const Simd simd = {
-        "neon", blend, transpose, mirror, widen_scalar, store_scalar, apply_scalar, blur_scalar,
-        NULL,   NULL,
+        "neon", blend, transpose, mirror, widen_pixels, store, apply_scalar, blur_scalar, NULL, NULL,
     };
     return &simd;
 }
