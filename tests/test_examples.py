@@ -139,3 +139,29 @@ def test_mnist_downloads_when_given_no_folder(run_example, tmp_path, monkeypatch
             server.shutdown()
     assert last_percentage("accuracy", output) > 90
     assert (tmp_path / "data" / "MNIST" / "raw" / "t10k-labels-idx1-ubyte").is_file()
+
+
+@pytest.mark.parametrize(
+    ("name", "libraries", "flags", "start_from"),
+    [
+        ("finetune_timm.py", ["timm"], ["--model=test_resnet"], "--weights"),
+        ("finetune_huggingface.py", ["datasets", "transformers"], [], "--model"),
+    ],
+)
+def test_fine_tuning_verifies_learns_and_goes_on_from_saved_weights(
+    run_example, tmp_path, monkeypatch, name, libraries, flags, start_from
+):
+    if "datasets" in [pytest.importorskip(library).__name__ for library in libraries]:
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+        monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    write_classes(tmp_path / "photos", 8)
+    arguments = [name, tmp_path / "photos", "--image-size=32", "--batch-size=8", *flags]
+
+    def losses(*more):
+        output = run_example(*arguments, *more)
+        assert "The same: 4 batches in 2 epochs, bit for bit." in output
+        return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+
+    first, *_, last = losses("--epochs=8", "--lr=0.003", "--save=trained")
+    assert last < first * 0.7
+    assert losses("--epochs=1", start_from, "trained")[0] < first * 0.7
