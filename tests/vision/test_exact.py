@@ -17,6 +17,7 @@ from tests.vision import augmentations, recipes
 from tests.vision.augmentations import BICUBIC, BILINEAR, NEAREST
 from tests.vision.rendering import needs_kernel
 from threadloader.vision import hooks
+from threadloader.vision.image import DeferredImage
 
 pytestmark = needs_kernel
 
@@ -102,3 +103,58 @@ def test_draws_follow_the_default_dtype():
             assert_same(outcome(train_recipe(v1), PHOTO, 0), expected)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "make, name, value",
+    [
+        (lambda: v1.ColorJitter(0.2), "hue", (0.0, 0.0)),
+        (lambda: v2.ColorJitter(0.2), "contrast", (1.0, 1.0)),
+        (lambda: v1.ColorJitter(0.2), "contrast", 0.5),
+        (lambda: v1.RandomResizedCrop(9), "size", 20),
+        (lambda: v2.RandomResizedCrop(9), "size", [20]),
+        (lambda: v1.CenterCrop(9), "size", (20.5, 30.5)),
+        (lambda: v1.CenterCrop(9), "size", (20.0, 30.0)),
+        (lambda: v1.Resize(9), "size", (20.0, 30.0)),
+        (lambda: v1.RandomRotation(9), "degrees", 20),
+    ],
+)
+def test_a_setting_that_a_constructor_would_read_otherwise(make, name, value):
+    step = make()
+    setattr(step, name, value)
+    transform = v1.Compose([v1.RandomHorizontalFlip(1), step])
+    expected = outcome(transform, PHOTO, 0)
+    with hooks.deferred_images():
+        assert_same(outcome(transform, PHOTO, 0), expected)
+
+
+def test_a_subclass_of_image_keeps_its_methods():
+    class Negative(Image.Image):
+        def crop(self, box):
+            return super().crop(box).point(lambda level: 255 - level)
+
+        def resize(self, *arguments):
+            return super().resize(*arguments).point(lambda level: 255 - level)
+
+    image = picture(40, 30)
+    image.__class__ = Negative
+    for transform in (v1.Compose([v1.CenterCrop(9)]), v1.Compose([v1.Resize(9)])):
+        expected = transform(image).tobytes()
+        with hooks.deferred_images():
+            assert transform(image).tobytes() == expected
+
+
+def test_a_small_crop_does_not_copy_a_decoded_image(monkeypatch):
+    image, transform = picture(400, 300), v1.Compose([v1.CenterCrop(9), v1.ToTensor()])
+    sizes, copy_of = [], DeferredImage.copy_of
+    with hooks.deferred_images():
+        transform(image)  # with its trials
+        monkeypatch.setattr(DeferredImage, "copy_of", lambda x: sizes.append(x.size) or copy_of(x))
+        transform(image)
+    assert sizes == [(9, 9)]
+
+
+def test_a_step_that_does_nothing_does_not_load_the_file():
+    transform = v1.Compose([v1.RandomHorizontalFlip(0), v1.RandomGrayscale(0)])
+    with hooks.deferred_images():
+        assert transform(Image.open(io.BytesIO(PHOTO[: len(PHOTO) - 200]))).size == (83, 61)

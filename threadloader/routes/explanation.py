@@ -4,6 +4,7 @@ from ..caching.cache import Cache
 from ..settings import Settings
 from ..vision.local import ASKED, BY_KERNEL, DECODED, RAN, Report
 from ..vision.pipeline import describe, make_stages
+from ..vision.replaced import replaced_function
 from .cache_advice import describe_cache
 from .choice import RouteChoice, choose_route
 from .python import NativeSamplesRoute
@@ -50,6 +51,8 @@ def _advice(settings: Settings, choice: RouteChoice, report: Report) -> list[str
     advice = [choice.faster] if choice.faster else []
     if sum(count for _, count in _tally(report, DECODED)) > 2 * report[BY_KERNEL]:
         advice.append("the kernel decodes only plain baseline JPEGs, and only what the crop keeps")
+    if choice.name == "python" and (replaced := replaced_function()):
+        advice.append(f"leave {replaced} as it is: the kernel cannot stand in for a replacement")
     if not settings.threaded and choice.name != "arrays":
         advice.append('workers, with num_workers="auto"')
     return advice or ["more workers, while there are free cores or the storage is slow"]

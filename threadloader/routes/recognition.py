@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import TensorDataset
 
 from ..datasets.storage import Storage
@@ -24,6 +25,7 @@ from ..vision.decoding import Options
 from ..vision.exact import run_exactly
 from ..vision.image import open_image
 from ..vision.pipeline import AsWritten, Stage, as_written, describe
+from ..vision.replaced import is_replacement
 from .records import name_sample
 
 _FOLDERS = {
@@ -170,6 +172,7 @@ def _loads_with_pillow(dataset: Any) -> bool:
     return (
         dataset.loader in loaders
         and all(_module_of(loader) == folder.__name__ for loader in loaders)
+        and not is_replacement(Image.open)
         and sys.modules["torchvision"].get_image_backend() == "PIL"
     )
 

@@ -6,20 +6,20 @@ was made for every time. Anything that is not sure to be exact runs as written.
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from ..isolation.current import current
 from ..isolation.streams import Streams
 from .image import DeferredImage
 from .local import deferring, local
 from .lookup import LookupTable
-from .pending import MODES
-from .pipeline import Convert, Stage, as_written, make_stage
+from .pending import MODES, access_of, is_pillows
+from .pipeline import Convert, Move, Stage, as_written, make_stage
 from .probes import noise
 from .recognise import BEHAVIOUR, NotNative, as_drawer, is_conversion, known_name
 from .transforms.base import Step
@@ -52,7 +52,7 @@ def run_exactly(steps: Iterable[Step], value: Any) -> Any:
     for step in steps:
         if type(value) is DeferredImage:
             action = _action_for(step, value.mode, value.table)
-        elif isinstance(value, Image.Image) and value.mode in MODES:
+        elif is_pillows(value) and value.mode in MODES:
             action = _action_for(step, value.mode, None)
         else:
             action = _run_as_written
@@ -110,20 +110,33 @@ def _make_action(step: Step, mode: str, table: LookupTable | None) -> Action:
             drawer: Any = as_drawer(step)
             return lambda value, step: _run_chain(value, step) if drawer._draw() else value
         stage = make_stage(step, mode, table, exact=True)
-        if isinstance(stage, Convert) or _passes_trials(stage):
+        if isinstance(stage, Convert):
             return stage
+        if _passes_trials(stage):
+            return partial(_run_stage, stage)
     return _run_as_written
+
+
+def _run_stage(stage: Stage, value: Any, step: Step) -> Any:
+    """A stage would copy all of a decoded image, even for a small crop, and load a file early."""
+    if type(value) is DeferredImage or not local.defers or access_of(value):
+        return stage(value, step)
+    return stage.drawer(value) if isinstance(stage, Move) else step(value)
 
 
 def _passes_trials(stage: Stage) -> bool:
     kind = type(stage.step)
     if kind not in _verdicts and current.streams:  # which a trial needs, to leave no trace
-        _verdicts[kind] = all(_agrees(stage, seed) for seed in range(_TRIALS))
+        trials = [_outcomes(stage, seed) for seed in range(_TRIALS)]
+        agrees = all(ours == theirs for ours, theirs in trials)
+        if agrees and all(isinstance(ours[0], type) for ours, _ in trials):
+            return False  # these settings have shown nothing, but others may
+        _verdicts[kind] = agrees
     return _verdicts.get(kind, True)
 
 
-def _agrees(stage: Stage, seed: int) -> bool:
-    """Another release of torchvision may draw otherwise, and people patch its functions."""
+def _outcomes(stage: Stage, seed: int) -> list[tuple[Any, ...]]:
+    """Ours and the step's own, since another release of torchvision may draw otherwise."""
     outcomes: list[tuple[Any, ...]] = []
     for action in (stage, _run_as_written):
         streams = Streams(seed)
@@ -134,4 +147,4 @@ def _agrees(stage: Stage, seed: int) -> bool:
             except Exception as error:  # such as a crop that is larger than this image
                 outcomes.append((type(error),))
         outcomes[-1] += (streams.torch.get_state().numpy().tobytes(),)
-    return outcomes[0] == outcomes[1]
+    return outcomes

@@ -157,9 +157,13 @@ class DeferredImage:
         )
 
     def held_bytes(self) -> int:
-        """The memory that this image keeps alive."""
-        source = self.flatten()[0]
-        return source.nbytes if isinstance(source, np.ndarray) else len(source)
+        """The memory that this image keeps alive, or will once a shared step keeps its pixels."""
+        image, most = self, 0
+        while (parent := image._parent, source := image.source)[1] is None:
+            assert parent is not None
+            image, most = parent, max(most, 4 * parent.width * parent.height)
+        assert source is not None
+        return max(most, source.nbytes if isinstance(source, np.ndarray) else len(source))
 
     def flatten(self) -> tuple[kernel.Source, bytes]:
         """The nearest source, and the program that makes this image from it."""
@@ -212,6 +216,7 @@ class DeferredImage:
         if not isinstance(self.flatten()[0], np.ndarray) or self._length:
             self.source = self._render(self._empty(), True, kernel.IDENTITY_TABLE)
             self._parent, self._length = None, 0
+            local.recent_bytes += self.source.nbytes
 
     def _note_use(self) -> None:
         """Lets several views share the work that they have in common."""

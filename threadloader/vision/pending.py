@@ -103,6 +103,11 @@ def to_pil(pixels: DeferredImage) -> Image.Image:
     return make_pending(pixels.wrap(pixels), pixels) if local.defers else pixels.to_pil()
 
 
+def is_pillows(value: Any) -> bool:
+    """Whether it is an image whose methods are Pillow's, and so not a subclass of the user's."""
+    return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
+
+
 def access_of(image: Image.Image) -> PixelAccess | None:
     """None unless the image is pending."""
     names = image.__dict__
@@ -118,7 +123,8 @@ def pixels_of(image: Image.Image, may_copy: bool = True) -> DeferredImage | None
     A file is loaded first. An image that has its pixels is copied, since it may be edited later.
     """
     access = access_of(image)
-    if access is None and image.mode in MODES and (may_copy or image.format == "JPEG"):
+    is_wanted = access is None and image.mode in MODES and (may_copy or image.format == "JPEG")
+    if is_wanted and is_pillows(image):
         image.load()
         access = access_of(image)
         if access is None and may_copy and image.mode in MODES and 0 not in image.size:

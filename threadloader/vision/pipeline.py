@@ -21,6 +21,7 @@ from .operations import Crop, Flip, InterpolationMode, Padding, Resample, levels
 from .probes import kernel_equals_pillow
 from .program import MAX_ARGUMENT, Opcode, Size, decode
 from .recognise import NotNative, as_drawer, as_geometry, flatten, is_conversion, is_v2, known_name
+from .replaced import replaced_function
 from .transforms import augmentation
 from .transforms.augmentation import Augmentation, RandomErasing
 from .transforms.base import Step, Transform
@@ -240,6 +241,8 @@ def make_stage(step: Step, mode: str, table: LookupTable | None, exact: bool) ->
     Raises NotNative, with the reason, if there is none. With `exact` there is none where the result
     would only be within the documented tolerance.
     """
+    if replaced := replaced_function():
+        raise NotNative(f"the program has replaced {replaced}")
     if is_conversion(step):
         return Convert(step, mode, table, LookupTable.after(step, table, mode, keeps_layout=exact))
     if exact and known_name(step):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 
 from .effects import kinds, pillow
 from .image import DeferredImage
@@ -44,7 +45,8 @@ def noise(mode: str, width: int, height: int) -> Image.Image:
 def _decode(image: Image.Image, _: DeferredImage) -> Pairs:
     for subsampling in range(3):
         image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        yield Image.open(file), DeferredImage(file.getvalue(), image.size, image.mode)
+        data = file.getvalue()
+        yield JpegImageFile(io.BytesIO(data)), DeferredImage(data, image.size, image.mode)
 
 
 def _pending(image: Image.Image, pixels: DeferredImage) -> Pairs:

@@ -4,10 +4,12 @@ Only an exact, unmodified type counts. Anything else might do anything, and runs
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from .transforms import augmentation, automatic, branching, geometry
@@ -147,9 +149,24 @@ def _rebuilt(step: Step, kind: type[Ours], settings: dict[str, Any]) -> Ours:
     if is_v2(step):
         _require_unedited(step)
     try:
-        return kind(**settings)
+        ours = kind(**settings)
     except (TypeError, ValueError) as error:
         raise NotNative(str(error)) from None
+    # A constructor reads `size=128` or `hue=(0, 0)` otherwise than a step that was edited to it.
+    for name in settings.keys() - {"interpolation", "transforms"}:
+        kept, given = getattr(ours, name), settings[name]
+        if kept is not given and _plain(kept) != _plain(given):
+            raise NotNative(f"its {name} is not in the form that its constructor gives")
+    sides = np.ravel(settings.get("size") or 0)
+    if not (isinstance(step, Transform) or kind is geometry.CenterCrop or sides.dtype.kind in "iu"):
+        raise NotNative("its size is not in ints")
+    return ours
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
 @cache

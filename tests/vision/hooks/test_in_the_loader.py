@@ -96,6 +96,16 @@ def test_a_kept_thumbnail_does_not_keep_its_file():
     assert max(DataLoader(Samples(6, load, kept=[]), None, num_workers=1)) == 1
 
 
+def test_a_kept_crop_does_not_keep_the_decode_that_it_shares():
+    def load(dataset, index):
+        image = photo().resize((640, 480))
+        dataset.kept.append(image.crop((0, 0, 99, 99)))
+        image.crop((1, 1, 9, 9)).tobytes(), image.crop((2, 2, 9, 9)).tobytes()
+        return sum(map(is_pending, dataset.kept))
+
+    assert max(DataLoader(Samples(6, load, kept=[]), None, num_workers=1)) == 1
+
+
 def test_several_views_share_one_decode(monkeypatch):
     decodes, run = [], kernel._kernel.run
 

@@ -90,6 +90,10 @@ def test_v2_samples_with_a_mask_and_boxes(pack):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_normalize_under_vmap():
+    both_ways(lambda *_: torch.vmap(v1.Normalize(MEAN, STD))(torch.rand(2, 3, 4, 5)))
+
+
 def test_transforms_can_still_be_scripted_compiled_and_pickled():
     both_ways(train_recipe(v1))
     batch = torch.rand(3, 40, 40)

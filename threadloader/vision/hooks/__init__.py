@@ -9,6 +9,7 @@ import torch
 
 from .. import kernel, pending, probes
 from ..local import deferring, local
+from ..replaced import replaced_function
 from .formats import hook_formats
 from .pillow import hook_pillow
 from .torchvision import hook_v1, hook_v2
@@ -20,7 +21,7 @@ def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
     """Defers this thread's images meanwhile. Call `finish` before leaving."""
     if is_wanted:
         kernel.warn_if_missing()
-    if not is_wanted or kernel.MISSING or not probes.is_exact("pending"):
+    if not is_wanted or kernel.MISSING or replaced_function() or not probes.is_exact("pending"):
         return deferring(False)
     hook_pillow()
     if local.cache:

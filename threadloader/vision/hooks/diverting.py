@@ -1,16 +1,21 @@
 """Puts a shortcut in front of a library's function, on threads that defer."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from ...isolation.patching import divert
 from ..local import local
+from ..replaced import is_replacement
 
 NONE: Any = object()  # from a shortcut that has done the work, with None for a result
 
 
 def add_shortcut(function: Any, shortcut: Callable[..., Any]) -> None:
     """`shortcut` takes the same arguments, and returns None to leave the call to the function."""
+    if is_replacement(function):
+        return
+    function = inspect.unwrap(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result = shortcut(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,12 @@ _PATHS = (
 )
 
 
-def open_through_cache(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
+def _open_through_cache(pillows_open: Any, fp: Any = None, *more: Any, **others: Any) -> Any:
     """`Image.open` of a path, from bytes that the cache may hold."""
     if not (local.cache and type(fp) in _PATHS and (data := read_through_cache(str(fp)))):
         return None
     try:
-        file: Any = Image.open(io.BytesIO(data), *more, **others)
+        file = pillows_open(io.BytesIO(data), *more, **others)
     except Exception:  # Pillow raises it again, with the path
         return None
     file.filename, file._exclusive_fp = str(fp), True
@@ -109,6 +110,6 @@ def _load_with_pillow(file: Any, data: bytes) -> Any:
 
 
 def hook_files() -> None:
-    add_shortcut(Image.open, open_through_cache)
+    add_shortcut(Image.open, partial(_open_through_cache, Image.open))
     add_shortcut(Image.Image.load, _load)
     add_shortcut(ImageFile.ImageFile.load, _load_file)

@@ -103,6 +103,8 @@ def _normalize(
         return None
     if tensor.ndim != 3 or tensor.requires_grad or not tensor.is_cpu or tensor.is_sparse:
         return None
+    if torch._C._are_functorch_transforms_active():  # vmap and grad allow no `out`
+        return None
     channels, height, width = tensor.shape
     if tensor.stride() != (height * width, width, 1):
         return None

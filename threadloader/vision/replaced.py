@@ -1,0 +1,54 @@
+"""Finds a function of Pillow's or torchvision's that the program has replaced with its own.
+
+The kernel stands in for those functions, and would leave such a replacement out.
+"""
+
+import sys
+from operator import attrgetter
+from typing import Any
+
+from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps
+
+_ENHANCERS = ("Brightness", "Color", "Contrast", "Sharpness")
+_IMAGE_METHODS = "convert copy crop filter load point resize rotate tobytes transform transpose"
+# By name, since libraries such as fastai add harmless methods to Pillow's classes.
+_PILLOW = {
+    Image: ["blend", "merge", *(f"Image.{name}" for name in _IMAGE_METHODS.split())],
+    ImageEnhance: [f"{kind}.{name}" for kind in _ENHANCERS for name in ("__init__", "enhance")],
+    ImageFile: ["ImageFile.load"],
+    ImageFilter: ["BoxBlur.filter", "GaussianBlur.filter"],
+    ImageOps: ["autocontrast", "equalize", "expand", "invert", "posterize", "solarize"],
+}
+_PILLOW_FUNCTIONS = [
+    (module, name, attrgetter(name)) for module, names in _PILLOW.items() for name in names
+]
+_TORCHVISION = [
+    f"torchvision.transforms.{name}"
+    for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
+]
+_LIBRARIES = {"PIL", "torchvision", "torch", "threadloader", "typing", "builtins"}
+
+_latest: list[tuple[list[Any], str | None]] = [([], None)]  # what was looked at, and the answer
+
+
+def is_replacement(value: Any) -> bool:
+    """Goes by where the code is, since `functools.wraps` copies a function's names."""
+    home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
+    is_function = callable(value) and not isinstance(value, type)
+    return is_function and home.partition(".")[0] not in _LIBRARIES
+
+
+def replaced_function() -> str | None:
+    """The name of one such function, or None. It takes microseconds while nothing changes."""
+    modules = {name: vars(sys.modules[name]).copy() for name in _TORCHVISION if name in sys.modules}
+    pillow = [get(module) for module, _, get in _PILLOW_FUNCTIONS]
+    seen, answer = _latest[0]
+    if seen == [pillow, modules]:
+        return answer
+    names = (f"{module.__name__}.{name}" for module, name, _ in _PILLOW_FUNCTIONS)
+    functions = dict(zip(names, pillow, strict=True))
+    for module, values in modules.items():
+        functions |= {f"{module}.{name}": value for name, value in values.items()}
+    answer = next((name for name, value in functions.items() if is_replacement(value)), None)
+    _latest[0] = [pillow, modules], answer
+    return answer
