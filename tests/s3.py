@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-KEY, SECRET = "dummy-key", "dummy-secret"
+KEY, SECOND_KEY, SECRET = "dummy-key", "second-dummy-key", "dummy-secret"
 NO_RETRIES = {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
 
 
@@ -50,8 +50,8 @@ def _free_ports(count):
 @contextmanager
 def seaweedfs(folder):
     """Runs the server with its data in `folder`, and gives its endpoint."""
-    login = {"accessKey": KEY, "secretKey": SECRET}
-    user = {"name": "tests", "credentials": [login], "actions": ["Admin", "Read", "List", "Write"]}
+    logins = [{"accessKey": key, "secretKey": SECRET} for key in (KEY, SECOND_KEY)]
+    user = {"name": "tests", "credentials": logins, "actions": ["Admin", "Read", "List", "Write"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
     parts = ("s3", "master", "volume", "filer")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
@@ -105,6 +105,7 @@ class Relay:
     def __init__(self, endpoint, delay=0.0, tls=None, remembers=False):
         self.delay, self.requests, self.edit = delay, [], lambda answer: answer
         self.by_s3fs = 0  # requests that came through botocore
+        self.keys = []  # the access key of each request
         self._answers = {} if remembers else None
         self._port, self._loop = int(endpoint.rpartition(":")[2]), asyncio.new_event_loop()
         start = asyncio.start_server(self._serve, "127.0.0.1", ssl=tls)
@@ -137,6 +138,7 @@ class Relay:
             while request := await requests.readuntil(b"\r\n\r\n"):
                 self.requests.append(name := request.partition(b" HTTP/")[0].decode())
                 self.by_s3fs += b"botocore" in request
+                self.keys += re.findall("Credential=([^/]*)", request.decode())
                 await asyncio.sleep(self.delay)
                 if (answer := (self._answers or {}).get(name)) is None:
                     onward.write(request)

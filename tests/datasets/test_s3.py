@@ -1,9 +1,11 @@
 import base64
+import json
 import ssl
 import subprocess
 import uuid
 import zlib
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given, settings
@@ -71,30 +73,83 @@ def test_s3fs_makes_only_the_first_request(bucket):
     ],
     ids=["status", "no length", "cut body", "cut head", "checksum"],
 )
-def test_a_spoilt_answer_is_left_to_s3fs(bucket, spoil):
+def test_a_spoilt_answer_is_left_to_s3fs(bucket, spoil, monkeypatch):
+    monkeypatch.setattr("threadloader.datasets.s3._PAUSE_SECONDS", 0)
     with closing(s3.Relay(bucket)) as relay:
         relay.edit = lambda answer: spoil(answer) if len(relay.requests) == 2 else answer
         assert_downloads(relay.endpoint)
     assert (relay.by_s3fs, len(relay.requests)) == (2, 5)
 
 
-def test_a_proxy_is_not_bypassed(bucket):
-    with closing(s3.Relay(bucket)) as proxy:
-        assert_downloads(bucket, config_kwargs={"proxies": {"http": proxy.endpoint}})
-    assert proxy.by_s3fs == len(proxy.requests) == 4
+def test_a_server_in_trouble_is_left_to_s3fs_for_a_while(bucket, monkeypatch):
+    monkeypatch.setattr("threadloader.datasets.s3._PAUSE_SECONDS", 600)
+    with closing(s3.Relay(bucket)) as relay:
+        relay.edit = lambda answer: answer[: -1 if len(relay.requests) == 2 else None]
+        assert_downloads(relay.endpoint)
+    assert (relay.by_s3fs, len(relay.requests)) == (4, 5)
 
 
-def test_tls_trusts_what_s3fs_trusts(bucket, tmp_path):
+def test_a_missing_object_is_no_trouble(bucket):
+    with closing(s3.Relay(bucket)) as relay:
+        assert_downloads(relay.endpoint)
+        with pytest.raises(FileNotFoundError):
+            Storage("s3://data/direct", s3.options(relay.endpoint)).fetch("s3://data/direct/none")
+        assert_downloads(relay.endpoint)
+    assert relay.by_s3fs == 2
+
+
+@pytest.mark.parametrize("seconds", [0, 600], ids=["in time", "too late"])
+def test_credentials_are_renewed(bucket, tmp_path, monkeypatch, seconds):
+    def issue(key):
+        soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+        login = {"AccessKeyId": key, "SecretAccessKey": s3.SECRET, "Expiration": soon}
+        (tmp_path / "login").write_text(json.dumps({"Version": 1, **login}))
+
+    (tmp_path / "config").write_text(f"[profile p]\ncredential_process = cat {tmp_path}/login")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setattr("threadloader.datasets.s3._PATTERN_SECONDS", seconds)
+    with closing(s3.Relay(bucket)) as relay:
+        for key in (s3.KEY, s3.SECOND_KEY):
+            issue(key)
+            assert_downloads(relay.endpoint, key=None, secret=None, profile="p")
+            relay.edit = lambda answer: answer.replace(b"200", b"400", relay.keys[-1] == s3.KEY)
+    assert relay.keys[4:] == [s3.KEY] * bool(seconds) + [s3.SECOND_KEY] * 4
+
+
+@pytest.mark.parametrize("in_environment", [False, True])
+def test_a_proxy_is_not_bypassed(bucket, monkeypatch, in_environment):
+    with closing(s3.Relay(bucket)) as server, closing(s3.Relay(bucket)) as proxy:
+        config = {} if in_environment else {"proxies": {"http": proxy.endpoint}}
+        if in_environment:
+            monkeypatch.setenv("http_proxy", proxy.endpoint)
+            monkeypatch.delenv("no_proxy"), monkeypatch.delenv("NO_PROXY")
+        assert_downloads(server.endpoint, config_kwargs=config)
+    assert proxy.by_s3fs == len(proxy.requests) == 4 and not server.requests
+
+
+@pytest.mark.parametrize(
+    "config", [{"retries": {"mode": "adaptive"}}, {"connector_args": {"force_close": False}}]
+)
+def test_other_ways_to_connect_or_retry_are_left_to_s3fs(bucket, config):
+    with closing(s3.Relay(bucket)) as relay:
+        assert_downloads(relay.endpoint, config_kwargs=config)
+    assert relay.by_s3fs == len(relay.requests) == 4
+
+
+def test_tls_has_the_certificates_of_s3fs(bucket, tmp_path):
     def identity(name):
         file, subject = tmp_path / name, ["-subj", "/CN=test"]
-        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
+        command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *subject]
         command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", file, "-out", file]
         subprocess.run(command, check=True, capture_output=True)
         return str(file)
 
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(trusted := identity("trusted.pem"))
-    options = {"client_kwargs": {"verify": trusted}, **s3.NO_RETRIES}
+    tls.load_verify_locations(trusted)
+    tls.verify_mode = ssl.CERT_REQUIRED
+    config = s3.NO_RETRIES["config_kwargs"] | {"client_cert": trusted}
+    options = {"client_kwargs": {"verify": trusted}, "config_kwargs": config}
     with closing(s3.Relay(bucket, tls=tls)) as relay:
         relay.edit = lambda answer: answer.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
         assert_downloads(relay.endpoint, **options)

@@ -8,28 +8,27 @@ does not succeed at once is left to s3fs, with its retries and its errors.
 
 import hashlib
 import hmac
+import io
 import socket
 import ssl
 import time
+import weakref
 from collections import deque
 from contextlib import ExitStack, suppress
 from functools import cache
 from itertools import takewhile
 from typing import Any, BinaryIO, NamedTuple
-from urllib.parse import SplitResult, quote, urlsplit
+from urllib.parse import quote, urlsplit
 
 from botocore import UNSIGNED, httpchecksum
-from botocore.httpsession import get_cert_path
-from botocore.utils import get_environ_proxies
 
-_MOST_MISSES_IN_A_ROW = 1000  # more than all connections breaking at once would cause
+_PATTERN_SECONDS = 60  # botocore renews credentials at least 10 minutes before they expire
+_PAUSE_SECONDS = 1  # after a failure, so that a server in trouble meets s3fs's back-off
 _BUFFER_BYTES = 256 << 10  # most photos arrive in one call
 _NO_BODY = hashlib.sha256().hexdigest()
-_CHECKSUMS = {
-    b"x-amz-checksum-crc32": httpchecksum.Crc32Checksum,
-    b"x-amz-checksum-sha1": httpchecksum.Sha1Checksum,
-    b"x-amz-checksum-sha256": httpchecksum.Sha256Checksum,
-}
+_CHECKSUMS = getattr(httpchecksum, "_CHECKSUM_CLS", {"crc32": httpchecksum.Crc32Checksum})
+
+Connection = tuple[socket.socket, BinaryIO]
 
 
 class Pattern(NamedTuple):
@@ -67,28 +66,27 @@ class Pattern(NamedTuple):
         return headers
 
 
-class _Host:
-    """The connections to one server. They outlast an epoch's threads."""
+class _Channel:
+    """Sends requests on one pattern for a while. Its connections outlast an epoch's threads."""
 
-    def __init__(self, url: SplitResult, client: Any) -> None:
-        """Takes the client's timeouts, and trusts the certificates that it trusts."""
-        self._idle: deque[tuple[socket.socket, BinaryIO]] = deque()
-        self._config, self._tls = client.meta.config, None
-        self._address = url.hostname, url.port or (443 if url.scheme == "https" else 80)
-        if url.scheme == "https":
-            self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            if (verify := client._endpoint.http_session._verify) is False:
-                self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
-            else:
-                self._tls.load_verify_locations(get_cert_path(verify))
+    def __init__(self, pattern: Pattern, config: Any, tls: ssl.SSLContext | None) -> None:
+        self._pattern, self._config, self._tls = pattern, config, tls
+        self.ends, self.has_failed = time.monotonic() + _PATTERN_SECONDS, False
+        self._idle: deque[Connection] = deque()
+        weakref.finalize(self, _close, self._idle)
 
-    def get(self, request: bytes) -> bytes | None:
+    def get(self, key: str) -> bytes | None:
         """Returns the body of an answer that is successful, whole and intact, or else None."""
+        if self.has_failed or time.monotonic() >= self.ends:
+            return None
         with suppress(OSError, KeyError, ValueError), ExitStack() as closing:
             link, answers = self._connection()
             closing.push(link), closing.push(answers)
-            link.sendall(request)
-            if answers.readline().startswith(b"HTTP/1.1 200 "):
+            link.sendall(self._pattern.request(key))
+            status = answers.readline()
+            if status.startswith(b"HTTP/1.1 404 "):  # says nothing about the other objects
+                return None
+            if status.startswith(b"HTTP/1.1 200 "):
                 lines = (line.partition(b":") for line in takewhile(bytes.strip, answers))
                 headers = {name.lower(): value.strip() for name, _, value in lines}
                 body = answers.read(length := int(headers[b"content-length"]))
@@ -97,51 +95,64 @@ class _Host:
                         closing.pop_all()
                         self._idle.append((link, answers))
                     return body
+        self.ends, self.has_failed = time.monotonic() + _PAUSE_SECONDS, True
         return None
 
-    def _connection(self) -> tuple[socket.socket, BinaryIO]:
+    def _connection(self) -> Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        link = socket.create_connection(self._address, self._config.connect_timeout)
+        url = urlsplit(self._pattern.origin)
+        address = url.hostname, url.port or (443 if self._tls else 80)
+        link = socket.create_connection(address, self._config.connect_timeout)
         link.settimeout(self._config.read_timeout)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         if self._tls:
-            link = self._tls.wrap_socket(link, server_hostname=self._address[0])
-        return link, link.makefile("rb", _BUFFER_BYTES)
+            link = self._tls.wrap_socket(link, server_hostname=url.hostname)
+        return link, io.BufferedReader(link.makefile("rb", 0), _BUFFER_BYTES)
 
 
 class S3Reader:
-    """Stands in for `cat_file` of an s3fs file system. Any thread may call it."""
+    """Stands in for `cat_file` of an s3fs file system. Any thread may call it.
+
+    It reads private attributes of botocore's. Where one is missing, s3fs makes every request.
+    """
 
     def __init__(self, files: Any) -> None:
         self._files, self._client = files, files.s3
-        self._patterns: dict[str, Pattern] = {}  # by bucket
-        self._hosts: dict[str, _Host] = {}  # by origin
-        self._misses = 0  # objects that only s3fs could get
+        self._patterns: dict[str, Pattern] = {}  # of s3fs's latest request, by bucket
+        self._channels: dict[str, _Channel] = {}
         self._client.meta.events.register_last("before-sign.s3.GetObject", self._learn)
 
     def cat_file(self, path: str) -> bytes:
         bucket, key, version = self._files.split_path(path)
-        pattern = self._patterns.get(bucket)
-        if pattern is None or version or self._misses > _MOST_MISSES_IN_A_ROW:
-            return self._files.cat_file(path)
-        if (body := self._hosts[pattern.origin].get(pattern.request(key))) is not None:
-            self._misses = 0
+        channel = self._channels.get(bucket)
+        if channel and not version and (body := channel.get(key)) is not None:
             return body
-        # It retries, follows a redirect or renews the credentials, and so renews the pattern.
-        body = self._files.cat_file(path)
-        self._misses += 1
+        body = self._files.cat_file(path)  # it retries, follows redirects and renews credentials
+        channel = self._channels.get(bucket)
+        if channel is None or time.monotonic() >= channel.ends:
+            with suppress(AttributeError, KeyError):
+                self._open_channel(bucket)
         return body
+
+    def _open_channel(self, bucket: str) -> None:
+        """Opens none if s3fs is set to connect, or to pace its requests, in a way of its own."""
+        pattern, config = self._patterns.pop(bucket), self._client.meta.config
+        # aiobotocore keeps a session for each proxy, so there is none under this key if it has one.
+        tls = self._client._endpoint.http_session._sessions[None].connector._ssl
+        if config.retries["mode"] == "adaptive" or {*config.connector_args} - {"keepalive_timeout"}:
+            return
+        if pattern.origin.startswith("http://"):
+            self._channels[bucket] = _Channel(pattern, config, None)
+        elif isinstance(tls, ssl.SSLContext):
+            self._channels[bucket] = _Channel(pattern, config, tls)
 
     async def _learn(self, request: Any, request_signer: Any, **signing: Any) -> None:
         """botocore calls this for each request of s3fs's. An unusual one gives no pattern."""
-        with suppress(AttributeError, KeyError):  # in a botocore that keeps these elsewhere
-            target, config = request.context["input_params"], self._client.meta.config
+        with suppress(AttributeError, KeyError):
+            target, version = request.context["input_params"], signing["signature_version"]
             url, key = urlsplit(request.url), _quoted(target["Key"])
-            origin, version = f"{url.scheme}://{url.netloc}", signing["signature_version"]
-            proxies = get_environ_proxies(origin) if config.proxies is None else config.proxies
-            is_plain = version in ("s3v4", UNSIGNED) and url.path.endswith(key) and not url.query
-            if not is_plain or config.client_cert or url.scheme in proxies:
+            if version not in ("s3v4", UNSIGNED) or url.query or not url.path.endswith(key):
                 return
             scope, credentials = request.context.get("signing", {}), None
             region = scope.get("region", signing["region_name"])
@@ -149,11 +160,10 @@ class S3Reader:
             if version is not UNSIGNED:
                 signer = await request_signer.get_auth_instance(service, region, version)
                 credentials = signer.credentials
-            if origin not in self._hosts:
-                self._hosts[origin] = _Host(url, self._client)
             given = {name.lower(): value for name, value in request.headers.items()}
             headers = {name: value for name, value in given.items() if name.startswith("x-amz-")}
-            headers["host"], folder = url.netloc, url.path.removesuffix(key)
+            headers["host"] = url.netloc
+            origin, folder = f"{url.scheme}://{url.netloc}", url.path.removesuffix(key)
             pattern = Pattern(origin, folder, headers, credentials, region, service)
             self._patterns[target["Bucket"]] = pattern
 
@@ -165,8 +175,15 @@ def _quoted(key: str) -> str:
     return quote(key, safe="/~")
 
 
+def _close(connections: deque[Connection]) -> None:
+    for link, answers in connections:
+        answers.close()
+        link.close()
+
+
 def _is_intact(body: bytes, headers: dict[bytes, bytes]) -> bool:
     for name, kind in _CHECKSUMS.items():
-        if name in headers and b"-" not in headers[name]:  # which marks a checksum of checksums
-            return kind().handle(body).encode() == headers[name]
+        expected = headers.get(f"x-amz-checksum-{name}".encode())
+        if expected and b"-" not in expected:  # which marks a checksum of checksums
+            return kind().handle(body).encode() == expected
     return b"transfer-encoding" not in headers
