@@ -29,9 +29,9 @@ class RouteChoice(NamedTuple):
         return None if self.name == "python" else self.catalog
 
 
-def choose_route(settings: Settings) -> RouteChoice:
+def choose_route(settings: Settings, catalog: Catalog | None = None) -> RouteChoice:
     """Returns the fastest route that applies. With `native=True`, raises unless it is native."""
-    catalog = Catalog(settings.dataset, recognises=settings.native is not False)
+    catalog = catalog or Catalog(settings.dataset, recognises=settings.native is not False)
     if settings.iterable:
         name = type(settings.dataset).__qualname__
         why = f"{name} is an iterable dataset, so its own __iter__ runs"

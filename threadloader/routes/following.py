@@ -4,13 +4,14 @@ Without workers that is the dataset itself, as it is at each batch. Workers that
 read their own copies, which that code may edit. Any others share a snapshot from the epoch's start.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset
 
 from ..batches.delivery import Delivery
 from ..vision.recognise import known_name
@@ -19,7 +20,7 @@ from .catalog import Catalog
 from .choice import RouteChoice, choose_route
 from .python import NativeSamplesRoute
 from .records import Epoch, Loaded, Request
-from .tables import datasets_in, snapshot
+from .tables import snapshot
 from .worker import Worker, part
 
 
@@ -29,7 +30,7 @@ def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
     if not choice.native_catalog:
         return route
     if not settings.threaded:
-        return LiveRoute(route)
+        return LiveRoute(route, choice.catalog)
     if route.runs_user_code:
         return OwnCopyRoute(route)
     if settings.isolation != "none":
@@ -42,41 +43,52 @@ def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
 class _Wrapper(Route):
     def __init__(self, route: Route) -> None:
         super().__init__(route.epoch, route.catalog)
-        self._route, self._kind = route, type(route)
+        self._first = route
         self.runs_user_code, self.may_hold_gil = route.runs_user_code, route.may_hold_gil
-
-    def _route_for(self, dataset: Any) -> Route:
-        """The same kind of route if that still applies, and else one that can load anything."""
-        choice = choose_route(replace(self.settings, dataset=dataset, native=None))
-        kind = self._kind if choice.route is self._kind else NativeSamplesRoute
-        return kind(self.epoch, choice.catalog)
 
 
 class LiveRoute(_Wrapper):
     """Makes the route anew whenever the dataset or its transform has been edited."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, catalog: Catalog) -> None:
         super().__init__(route)
-        self._attributes = _Attributes(route.catalog)
+        self.catalog, self._attributes = catalog, _Attributes(catalog)
+        self._route = route if catalog is route.catalog else None
 
     def work(self, request: Request, delivery: Delivery | None = None) -> Work:
-        if self._attributes.have_changed():
-            self._route = self._route_for(self.catalog.dataset)
-            self._attributes = _Attributes(self._route.catalog)
+        if self.settings.batched and isinstance(request.indices, Iterator):  # it is read twice
+            request = request._replace(indices=list(request.indices))
+        route = self._route_for(request.indices if self.settings.batched else [request.indices])
         if delivery is None:
-            return self._route.work(request)
+            return route.work(request)
         try:
-            self._route.epoch = self.epoch._replace(delivery=delivery)
-            return self._route.work(request)
+            route.epoch = self.epoch._replace(delivery=delivery)
+            return route.work(request)
         finally:
-            self._route.epoch = self.epoch  # or it would keep the batch's memory
+            route.epoch = self.epoch  # or it would keep the batch's memory
+
+    def _route_for(self, indices: Any) -> Route:
+        """The first kind of route if that still applies, and else one that can load anything."""
+        if self._attributes.have_changed():
+            self.catalog = Catalog(self.catalog.dataset, lazy=self.settings.threaded)
+            self._attributes, self._route = _Attributes(self.catalog), None
+        known = len(self.catalog.inner)
+        self.catalog.open_parts(indices)
+        if self._route is None or len(self.catalog.inner) > known:
+            self._attributes.extend(self.catalog)
+            settings, kind = replace(self.settings, native=None), type(self._first)
+            kind = (
+                kind if choose_route(settings, self.catalog).route is kind else NativeSamplesRoute
+            )
+            self._route = kind(self.epoch, self.catalog)
+        return self._route
 
 
 class OwnCopyRoute(_Wrapper):
     """Has each batch planned and made by the worker that torch would use, from its own copy."""
 
     def open(self, worker: Worker) -> LiveRoute:
-        return LiveRoute(self._route_for(worker.dataset))
+        return LiveRoute(self._first, Catalog(worker.dataset, lazy=True))
 
     def work(self, request: Request) -> Work:
         delivery = self.epoch.delivery.for_one_batch()
@@ -94,10 +106,13 @@ class _Attributes:
     def __init__(self, catalog: Catalog) -> None:
         self._views: dict[int, Any] = {}  # of the values in each object, list and dict
         self._arrays: list[Any] = []
-        for _, each in datasets_in(catalog.dataset):
-            if type(each) in (Subset, ConcatDataset):
-                self._views[id(each)] = vars(each).values()
-            if type(each) is ConcatDataset:
+        self.extend(catalog)
+
+    def extend(self, catalog: Catalog) -> None:
+        """Also covers the parts that the catalog has gained."""
+        for each in catalog.wrappers:
+            self._views[id(each)] = vars(each).values()
+            if type(each) is ConcatDataset and type(each.datasets) is list:  # not one on demand
                 self._views |= {id(held): held for held in (each.datasets, each.cumulative_sizes)}
         for inner in catalog.recognised():
             self._views[id(inner.dataset)] = vars(inner.dataset).values()
