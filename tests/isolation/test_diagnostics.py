@@ -1,3 +1,5 @@
+import logging
+import mmap
 import multiprocessing
 import os
 import queue
@@ -9,6 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from PIL import ImageFile
 from torch.utils.data import Subset
 
 from tests.loaders import Samples, draw
@@ -44,6 +47,14 @@ def test_a_connection_that_cannot_be_opened_again():
     assert "check_same_thread" in notes and "dataset.db" in notes
 
 
+def test_an_mmap_only_if_its_position_is_used(recwarn):
+    with mmap.mmap(-1, 8) as mapped:
+        run(Samples(4, lambda s, index: s.mapped[index], mapped=mapped))
+        assert not [each for each in recwarn if "mmap" in str(each.message)]
+        with pytest.warns(UserWarning, match="dataset.mapped is an mmap"):
+            run(Samples(4, lambda s, index: s.mapped.seek(index) or 0, mapped=mapped))
+
+
 def test_a_counter_that_workers_also_read():
     calls = 0
 
@@ -67,9 +78,18 @@ def set_device(worker):
     os.environ["THREADLOADER_TEST"] = str(worker)
 
 
+def tolerant(dataset, index):
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    return index
+
+
 @pytest.mark.parametrize(
     "load, named",
     [
+        (tolerant, "ImageFile.LOAD_TRUNCATED_IMAGES"),
+        (lambda *_: logging.disable(0) or 0, "logging.disable"),
+        (lambda *_: os.dup2(1, 1), "dup2"),
         (lambda *_: os.chdir(".") or 0, "chdir"),
         (lambda *_: torch.set_default_dtype(torch.float32) or 0, "set_default_dtype"),
         (lambda *_: torch.default_generator.manual_seed(1) and 0, "torch.manual_seed"),
@@ -94,6 +114,10 @@ def test_harmless_uses_of_the_process_get_no_warning(monkeypatch):
                 self.pid = os.getpid()
                 open(__file__).close()
             return os.getpid()
+
+        def __len__(self):
+            logging.debug("%d opens %s", os.getpid(), open)
+            return 2
 
         def download(self):
             os.chdir(".")

@@ -1,7 +1,10 @@
 """State in globals, closures, defaults, classes and caches, against torch's forked workers."""
 
 import collections
+import contextlib
+import ctypes
 import functools
+import heapq
 import itertools
 import pickle
 import random
@@ -180,7 +183,95 @@ def cached_transform():
     return Stateful()
 
 
+@torch.no_grad()
+def decorated_by_a_library(index):
+    return transform(index)
+
+
+@contextlib.contextmanager
+def transformed(index):
+    yield transform(index)
+
+
+def in_a_context(dataset, index):
+    with transformed(index) as value:
+        return value
+
+
+def imports_it_relatively(dataset, index):
+    from .settings_module import counter
+
+    return counter.step()
+
+
+class Singleton(type):
+    instances = {}
+
+    def __call__(cls):
+        if cls not in cls.instances:
+            cls.instances[cls] = super().__call__()
+        return cls.instances[cls]
+
+
+class Only(Stateful, metaclass=Singleton):
+    pass
+
+
+class WithAnotherLock(Stateful):
+    def __init__(self):
+        self.download_lock = threading.Lock()
+
+
+def through_builtins(dataset, index):
+    getattr(dataset, dataset.name)[0] = index
+    return getattr(dataset, dataset.name)[0]
+
+
+def in_a_c_buffer(dataset, index):
+    dataset.buffer[0] += index
+    return dataset.buffer[0]
+
+
+def caches_a_draw(dataset, index):
+    if dataset.cache[index] is None:
+        dataset.cache[index] = random.random()
+    return dataset.cache[index]
+
+
+def using(value):
+    """For state that no statement changes by name."""
+    return {
+        collections.defaultdict: Samples(9, lambda _, index: value[0](index)),
+        dict: Samples(9, lambda _, index: get_or_make(key=0, cache=value)(index)),
+        list: Samples(9, lambda *_: heapq.heappop(value)),
+        collections.deque: Samples(9, lambda *_: rotated()),
+        WithAnotherLock: Samples(9, lambda _, index: value(index)),
+    }[type(value)]
+
+
+WHEEL = collections.deque(range(9))
+
+
+def rotated():
+    WHEEL.rotate()
+    return WHEEL[0]
+
+
 CASES = {
+    "under a library's decorator": lambda: Samples(9, lambda _, i: decorated_by_a_library(i)),
+    "in a context manager": lambda: Samples(9, in_a_context),
+    "relative import": lambda: Samples(9, imports_it_relatively),
+    "metaclass": lambda: Samples(9, lambda _, index: Only()(index)),
+    "class held as a value": lambda: Samples(9, lambda s, i: s.kind(i).value, kind=MadeOnAWorker),
+    "module held as a value": lambda: Samples(9, lambda s, _: s.held.step(), held=settings_module),
+    "builtins": lambda: Samples(9, through_builtins, name="box", box=[0]),
+    "C buffer": lambda: Samples(9, in_a_c_buffer, buffer=(ctypes.c_int * 2)()),
+    "long list of None": lambda: Samples(9, caches_a_draw, cache=[None] * 100_000),
+    "defaultdict": lambda: using(collections.defaultdict(Stateful)),
+    "dict passed by keyword": lambda: using({}),
+    "heap": lambda: using(list(range(99))),
+    "deque": lambda: using(WHEEL),
+    "object with an unused lock": lambda: using(WithAnotherLock()),
     "global": lambda: Samples(9, lambda _, index: transform(index)),
     "global in a helper": lambda: Samples(9, lambda _, i: [through_a_helper(n) for n in (i, 1)]),
     "global named like an attribute": lambda: Samples(9, same_name_as_an_attribute, transform=1),

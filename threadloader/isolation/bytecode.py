@@ -70,11 +70,12 @@ def accesses_in(code: types.CodeType) -> list[Access]:
 
 @lru_cache(maxsize=4096)
 def imports_in(code: types.CodeType) -> list[Import]:
-    """The import statements inside a function."""
+    """The import statements inside a function. A relative one's module starts with dots."""
     found, module, attribute, pending = [], "", None, False
-    for step in dis.get_instructions(code):
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for number, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
-            module, attribute, pending = step.argval, None, True
+            module, attribute, pending = "." * steps[number - 2].argval + step.argval, None, True
         elif step.opname == "IMPORT_FROM":
             attribute, pending = step.argval, True
         elif pending and step.opname.startswith("STORE_"):

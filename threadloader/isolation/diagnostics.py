@@ -2,13 +2,16 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 
 from . import kinds
 from .bytecode import Action, accesses_in, names_in
 from .paths import format_path
 from .plan import CopyPlan
+from .usage import Use
+from .user_code import is_user_module
 from .variables import Variables
 
 _MOST_WARNINGS = 64
@@ -35,6 +38,11 @@ _REMEDIES = {
 # Functions that change the whole process, and so under fork one worker alone.
 _PROCESS_WIDE = {
     "chdir": "Use absolute paths.",
+    "dup2": "Use contextlib.redirect_stdout, or redirect once outside the loader.",
+    "logging.disable": "Set the level of that library's logger once, outside the loader.",
+    "patch.dict": "Patch once, outside the loader.",
+    "patch.object": "Patch once, outside the loader.",
+    "setlocale": "Set it once, outside the loader.",
     "set_default_dtype": "Pass dtype= where tensors are made.",
     "set_default_tensor_type": "Pass dtype= where tensors are made.",
     "default_generator.manual_seed": "Call torch.manual_seed(), which seeds the worker alone.",
@@ -73,11 +81,15 @@ def warn_of_shared_state(plan: CopyPlan, variables: Variables, workers: int) -> 
         for path in plan.queues[:_MOST_WARNINGS]
         if workers > 1 and _puts_and_gets(variables.functions, format_path(path))
     )
-    handles, process = (
-        _handle_warnings(plan, workers),
-        _process_warnings(variables.functions, workers),
+    mappings = (
+        f"{format_path(path)} is an mmap, and workers call seek(). They all share its position, "
+        "so they can get wrong data. Take slices of it instead."
+        for path in plan.mappings[:_MOST_WARNINGS]
+        if workers > 1 and any("seek" in names_in(each.__code__) for each in variables.functions)
     )
-    for message in (*handles, *counters, *queues, *process):
+    handles = _handle_warnings(plan, workers)
+    process = _process_warnings(variables.functions, workers)
+    for message in (*handles, *mappings, *counters, *queues, *process):
         warnings.warn(message, IsolationWarning, stacklevel=2)
 
 
@@ -116,11 +128,17 @@ def _process_warnings(functions: list[FunctionType], workers: int) -> Iterator[s
             if any(f".{call}.()" in "." + ".".join(path) for path in paths):
                 yield f"{place} calls {call}, which on a worker changes the whole program. {remedy}"
         for call in sorted({"getpid", "current_process"} & own_names) if workers > 1 else ():
-            if any(map(_USES_OF_AN_ID.search, own_names)) and not _detects_fork(function):
+            is_harmless = _detects_fork(function) or _only_logs(function, call)
+            if any(map(_USES_OF_AN_ID.search, own_names)) and not is_harmless:
                 yield (
                     f"{place} calls {call}(), which is the same for all workers, since they are "
                     "threads. To tell them apart, use get_worker_info().id."
                 )
+        for name in _toggled_settings(function):
+            yield (
+                f"{place} sets {name} and sets it back, but all workers and the training loop "
+                "share it. Set it once, outside the loader."
+            )
         if "setRNGSeed" not in names and _OPENCV_DRAWS & {path[:2] for path in paths}:
             yield (
                 f"{place} draws from OpenCV's generator, which starts alike on every new thread. "
@@ -131,6 +149,24 @@ def _process_warnings(functions: list[FunctionType], workers: int) -> Iterator[s
             f"Workers set and read os.environ{key}, which the whole program shares. For one value "
             "per worker, keep it on get_worker_info().dataset."
         )
+
+
+def _toggled_settings(function: FunctionType) -> list[str]:
+    """The attributes of libraries' modules that it assigns more than once."""
+    stores = (a.path for a in accesses_in(function.__code__) if a.is_global and a.store)
+    toggled = [path for path, count in Counter(stores).items() if count > 1 and len(path) == 2]
+    return [
+        f"{root}.{name}"
+        for root, name in toggled
+        if isinstance(module := function.__globals__.get(root), ModuleType)
+        and not is_user_module(module)
+        and name not in ("stdout", "stderr", "showwarning")  # which each worker has to itself
+    ]
+
+
+def _only_logs(function: FunctionType, call: str) -> bool:
+    calls = (access for access in accesses_in(function.__code__) if call in access.path)
+    return all(Use((), access, function).is_logged for access in calls)
 
 
 def _detects_fork(function: FunctionType) -> bool:

@@ -12,6 +12,7 @@ from .checksums import full_checksum, pieces_of, spot_checksum
 from .diagnostics import IsolationWarning
 from .paths import ObjectPath, format_path
 from .plan import CopyPlan
+from .unseen import UnseenCode
 from .variables import Variables
 
 _MOST_SPOT_CHECKED = 64
@@ -36,6 +37,7 @@ class MutationDetector:
         self._bulk: list[tuple[ObjectPath, Any]] = []
         self._containers: list[tuple[ObjectPath, Any]] = []
         self._checks_in_full = False
+        self.unseen: UnseenCode | None = None
         self._spots: list[tuple[ObjectPath, Any, Any]] = []
         self._added: dict[int, tuple[ObjectPath, Any, Any]] = {}
         self._sums: list[tuple[int, int, int | None]] = []  # of data, piece and checksum
@@ -44,7 +46,7 @@ class MutationDetector:
 
     def cover(self, plan: CopyPlan, variables: Variables) -> None:
         """Chooses the data to check: whatever the plan leaves shared."""
-        self._bulk = plan.bulk
+        self._bulk, self.unseen = plan.bulk, UnseenCode(variables)
         self._depth = min(_MOST_DEPTH, _DEPTH_IN_ALL // (len(self._bulk[:_MOST_SPOT_CHECKED]) or 1))
         self._containers = list(variables.policy.containers.values())
         self._checks_in_full = variables.policy.edits_in_place or _has_in_place_option(plan)
@@ -76,6 +78,12 @@ class MutationDetector:
         if changed is None and self._sums and (is_last or is_due):
             changed = self._compare_full_checksums()
         messages = list(self._filled_containers())
+        messages += (
+            f"Workers change the global {name}, and all share it, so they can get wrong data. "
+            "They reach it by a computed name, or in a module that one of them imported. Import "
+            "that at the top of the file and name things directly, or keep it on the dataset."
+            for name in (self.unseen.changed() if self.unseen else ())
+        )
         if changed is not None:
             messages.append(
                 f"{format_path(changed)} changed during the epoch. It is not copied, so all "

@@ -5,8 +5,10 @@ when the budgets run out.
 """
 
 import array
+import ctypes
 import functools
 import io
+import mmap
 import queue
 import sqlite3
 import types
@@ -84,6 +86,8 @@ class CopyPlan:
         self.bulk: list[tuple[ObjectPath, Any]] = []  # shared, although a worker could change it
         self.handles: list[tuple[ObjectPath, str]] = []
         self.queues: list[ObjectPath] = []
+        self.mappings: list[ObjectPath] = []  # mmaps, which have a position too
+        self.definitions: list[tuple[ObjectPath, Any]] = []  # classes and modules held as values
         self.deferred: dict[int, ObjectPath] = {}  # the lists whose datasets are copied on demand
         self.generators: list[Any] = []  # `seed=` numbers them in this order, so it must stay
         self.generator_paths: list[ObjectPath] = []
@@ -199,12 +203,15 @@ class CopyPlan:
             return self._visit_tensor(path, value)
         if is_generator(value):
             return self._visit_generator(path, value)
+        if issubclass(kind, type | types.ModuleType):
+            self.definitions.append((path, value))
+            return None
         if kinds.is_frame(value):
             fits = self._fits_budget(path, value, id(value), 8 * value.size)
             if fits:  # the objects in its cells are shared all the same
                 self.bulk.append((path, value))
             return CopyMode.FRAME if fits else CopyMode.FRAME_VIEW
-        if kind in (bytearray, array.array):
+        if kind in (bytearray, array.array) or _is_own_c_buffer(value):
             size = memoryview(value).nbytes
             return CopyMode.SHALLOW if self._fits_budget(path, value, id(value), size) else None
         if kind in (io.BytesIO, io.StringIO):
@@ -221,6 +228,8 @@ class CopyPlan:
             return CopyMode.DEEP  # each call rewrites its padding and truncation
         if issubclass(kind, queue.Queue | queue.SimpleQueue):
             self.queues.append(path)
+        if kind is mmap.mmap and not value.closed:
+            self.mappings.append(path)
         if kind is types.GeneratorType:  # one that has ended
             return None
         if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools"):
@@ -362,6 +371,8 @@ class CopyPlan:
         length = base.__len__(container)
         is_dataset = len(path) == 1 and type(container) is not base
         copied = is_dataset or (self.copy_long_lists and base is list)
+        # A list of None is a cache that workers will fill.
+        copied = copied or (type(container) is list and is_flat and _is_blank(container))
         copied = copied or (length <= limits.SHALLOW_ITEMS and self._pointers_fit_budget(length))
         if not (copied and is_flat):
             self.bulk.append((path, container))
@@ -395,3 +406,12 @@ class CopyPlan:
             rebind_in_class(each)
             self.method_caches |= {c: c.cache_info().currsize for c in kinds.caches_on(each)}
         self.classes[kind] = None
+
+
+def _is_own_c_buffer(value: Any) -> bool:
+    """False for multiprocessing's shared arrays, which do not own their memory."""
+    return issubclass(type(value), ctypes.Array | ctypes.Structure) and bool(value._b_needsfree_)
+
+
+def _is_blank(items: list[Any]) -> bool:
+    return all(item is None for item in items[:: len(items) // limits.FEW_ITEMS + 1][1:])

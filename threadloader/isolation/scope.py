@@ -31,6 +31,7 @@ from .sharing import MISSING
 from .streams import Streams
 from .thread_count import set_own_thread_count
 from .torch_patches import patch_torch_for_workers
+from .unseen import UnseenCode
 from .variables import Variables
 
 ISOLATIONS = ("auto", "deep", "none")
@@ -62,6 +63,7 @@ class Scope:
         self.method_caches: dict[Any, int] = {}
         self.reseeder: Reseeder | None = None
         self.overrides: Overrides | None = None
+        self.unseen: UnseenCode | None = None
         self.borrowed: Sequence[Any] = ()  # generators that the program goes on drawing from
         self.on_release: Callable[[], object] = lambda: None
         self._contexts = ExitStack()  # those that the current thread has entered
@@ -92,6 +94,8 @@ class Scope:
                 self._contexts.enter_context(self.streams.active())
             if self.reseeder:
                 self._contexts.enter_context(self.reseeder.operator_hook())
+            if self.unseen:
+                self._contexts.enter_context(self.unseen.watching())
             yield
 
     def restart_randomness(self, seed: int) -> None:
@@ -129,7 +133,7 @@ class Scope:
             with suppress(TypeError):  # a list, say
                 _lingering[id(self.code.dataset)] = self.code.dataset
         self.code, self.worker_info, self.generators = UserCode(None, None, None), None, ()
-        self.reseeder = None
+        self.reseeder = self.unseen = None
         self.on_release()
 
 
@@ -196,6 +200,8 @@ def isolated_scopes(
         scopes.append(scope)
     warn_of_shared_state(plan, variables, count)
     detector.cover(plan, variables)
+    for scope in scopes:
+        scope.unseen = detector.unseen
     return scopes, detector
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import kinds
+from . import kinds, limits
 from .bytecode import CALL, ITEM, Action, names_in
 from .generators import is_generator
 from .overrides import class_member
@@ -125,6 +125,8 @@ class SharingPolicy:
             return self._copy(path, value)
         if not _is_flat(value) and (self.edits_in_place or not _is_data(value)):
             return self._copy(path, value)
+        if _may_be_filled_unseen(value, effect, self.edits_in_place):
+            return self._copy(path, value)
         if not value:
             self.containers[id(value)] = path, value
         elif effect & Effect.ESCAPE or not _is_flat(value):
@@ -156,14 +158,37 @@ class SharingPolicy:
         return id(value) in self._plan.copied or kinds.is_wrapper(value)
 
 
+def _may_be_filled_unseen(value: Any, effect: Effect, edits_in_place: bool) -> bool:
+    """Whether a container that no statement writes to by name could change all the same. An empty
+    list or set that is passed on is taken for a report to the main thread."""
+    if hasattr(type(value), "__missing__"):
+        return len(value) <= limits.SHALLOW_ITEMS
+    is_small = len(value) <= _ITEMS_INSPECTED and (bool(value) or isinstance(value, dict))
+    return is_small and edits_in_place and bool(effect & Effect.ESCAPE)
+
+
 def _is_reporter(value: Any, uses: list[Use]) -> bool:
-    """Whether an object of the user's has a lock, or never gives a worker anything back."""
-    if any(kinds.is_lock(held) for _, held in kinds.attributes_of(value)):
-        return True
+    """Whether an object of the user's takes its lock, or never gives a worker anything back."""
     methods = [_member(type(value), use)[1] for use in uses]
+    if locks := {name for name, held in kinds.attributes_of(value) if kinds.is_lock(held)}:
+        called = [each for each in methods if is_user_function(each)]
+        if not called or any(_mentions(type(value), each, locks) for each in called):
+            return True
     return not any(use.uses_result for use in uses) and not any(
         is_user_function(method) and edits_its_arguments(method) for method in methods
     )
+
+
+def _mentions(kind: type, method: Any, names: set[str]) -> bool:
+    """Whether a method, or another of its class that it calls, mentions one of these."""
+    queue = [method]
+    for each in queue:
+        mentioned = names_in(each.__code__)
+        if names & mentioned:
+            return True
+        members = (class_member(home, name) for home in kind.__mro__ for name in mentioned)
+        queue += {member for member in members if is_user_function(member)}.difference(queue)
+    return False
 
 
 def _member(kind: type, use: Use) -> tuple[str, Any]:

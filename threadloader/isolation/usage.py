@@ -12,8 +12,9 @@ from .bytecode import CALL, Access, Action, accesses_in
 
 _APPENDING = frozenset({"append", "appendleft", "extend", "put", "put_nowait", "add_"})
 _OVERWRITING = frozenset(
-    {"add", "clear", "discard", "fill", "insert", "remove", "reverse", "sort", "update"}
+    {"add", "clear", "discard", "fill", "insert", "remove", "reverse", "rotate", "sort", "update"}
 )
+_EDITING_FUNCTIONS = frozenset({"heappop", "heappushpop", "heapreplace", "setattr", "shuffle"})
 _TAKING = frozenset({"pop", "popitem", "popleft", "setdefault"})
 _LOGGING = frozenset({"print", "debug", "info", "warning", "warn", "error", "exception"})
 # As statements, these calls leave their arguments as they are.
@@ -67,6 +68,10 @@ class Use(NamedTuple):
     def line(self) -> tuple[Any, int | None]:
         return self.function.__code__, self.access.line
 
+    @property
+    def is_logged(self) -> bool:
+        return any(map(self.is_beside, _LOGGING))
+
     def is_beside(self, name: str) -> bool:
         """Whether its line also calls a function or method of this name."""
         others = accesses_in(self.function.__code__)
@@ -118,11 +123,13 @@ def significant_accesses(code: types.CodeType) -> list[Access]:
         stores = [access for access in line if access.action is Action.ASSIGN]
         calls = [_callee(access) for access in line if access.action is Action.DISCARD]
         is_logged = any(name in _LOGGING or name == "next" for name in calls)
+        # What comes after the store, as it may after a semicolon, reads what was stored.
+        feeding = line[: line.index(stores[0])] if len(stores) == 1 else []
         kept += [
             access
-            for access in line
+            for number, access in enumerate(line)
             if not (is_logged and access.action is Action.READ and CALL not in access.path)
-            and not (len(stores) == 1 and _feeds_itself(access, stores[0]))
+            and not (number < len(feeding) and _feeds_itself(access, stores[0]))
         ]
         if len(line) == 2 and _is_local_store(line[1]) and CALL not in line[0].path:
             aliases[line[1].path[0]] = line[0]
@@ -155,7 +162,8 @@ def may_edit_in_place(code: types.CodeType) -> bool:
         elif access.action is Action.DISCARD:
             edits = callee not in _HARMLESS and not (is_own and len(steps) == 2)
         elif access.action is Action.READ:
-            edits = _is_in_place(callee) or callee in _APPENDING | _OVERWRITING | _TAKING
+            editors = _APPENDING | _OVERWRITING | _TAKING | _EDITING_FUNCTIONS
+            edits = _is_in_place(callee) or callee in editors
         else:
             edits = access.action is not Action.INITIALISE
         if edits:

@@ -16,12 +16,12 @@ _LIBRARY_FOLDERS = (
 )
 
 
-def _is_user_file(file: Any) -> bool:
+def is_user_file(file: Any) -> bool:
     return not (file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file)
 
 
 def is_user_function(value: Any) -> bool:
-    return type(value) is types.FunctionType and _is_user_file(value.__code__.co_filename)
+    return type(value) is types.FunctionType and is_user_file(value.__code__.co_filename)
 
 
 def is_user_module(value: Any) -> bool:
@@ -30,7 +30,7 @@ def is_user_module(value: Any) -> bool:
     # Not vars(): that would wake a lazily loaded module.
     names = types.ModuleType.__getattribute__(value, "__dict__")
     file = names.get("__file__")
-    return _is_user_file(file) if isinstance(file, str) else names.get("__name__") == "__main__"
+    return is_user_file(file) if isinstance(file, str) else names.get("__name__") == "__main__"
 
 
 def is_user_class(value: Any) -> bool:
@@ -39,6 +39,14 @@ def is_user_class(value: Any) -> bool:
     if module := sys.modules.get(str(value.__module__)):
         return is_user_module(module)
     return any(map(is_user_function, vars(value).values()))  # made by exec or runpy
+
+
+def leads_to_user_code(member: Any) -> bool:
+    """Whether it is a function of the user's, perhaps inside a library's decorators."""
+    functions = wrapped_functions(member)
+    if any(map(is_user_function, functions)):
+        return True
+    return any(leads_to_user_code(vars(each).get("__wrapped__")) for each in functions)
 
 
 def wrapped_functions(member: Any) -> list[types.FunctionType]:

@@ -4,7 +4,9 @@ That is the globals, closure variables, default arguments and class attributes o
 that run on workers. `sharing.py` judges each, and `overrides.py` gives workers their own.
 """
 
+import builtins
 import enum
+import importlib.util
 import re
 import sys
 import types
@@ -18,17 +20,24 @@ from torch.utils.data import Dataset
 from . import kinds
 from .bytecode import CALL, Access, Action, accesses_in, imports_in, names_in
 from .overrides import class_member
+from .paths import format_path
 from .plan import CopyPlan
 from .sharing import MISSING, SharingPolicy
 from .usage import Effect, Use, effect_of, may_edit_in_place, parameter_uses, significant_accesses
-from .user_code import is_user_class, is_user_function, is_user_module, wrapped_functions
+from .user_code import (
+    is_user_class,
+    is_user_function,
+    is_user_module,
+    leads_to_user_code,
+    wrapped_functions,
+)
 
 # Their globals are known to hold nothing of a dataset's.
 _STATELESS_PACKAGES = {"PIL", "numpy", "threadloader", "torch", "torchvision"}
 _NOT_RUN_BY_WORKERS = ("__init__", "__post_init__", "__del__", "__repr__", "__setstate__")
 _LOCK_NAME = re.compile("(^|_)(r?lock|mutex)$", re.IGNORECASE)
 _PICKLING = {"Pool", "ProcessPoolExecutor", "Parallel", "dumps"}
-# Stands for what a library, whose code is not read, does with an object.
+# Stands for what code that is not read, such as a library's, does with an object.
 _UNKNOWN_USE = Use((), Access(False, ("",), None), lambda: None)
 
 
@@ -58,6 +67,7 @@ class Variables:
         self._locking: set[types.FunctionType] = set()
         self._classes: set[type] = set()
         self._methods: list[tuple[type, str, Any]] = []  # that nothing has called for yet
+        self._modules: dict[int, Any] = {}  # the user's, that are held or passed on as values
         self._owners: dict[types.FunctionType, type] = {}
         self._mentioned: set[str] = set()
         self._attribute_uses: dict[str, list[Use]] = defaultdict(list)
@@ -73,6 +83,12 @@ class Variables:
         plan, before = self._plan, (len(self._scanned), len(self._classes), len(self._all))
         for kind in [*plan.classes, *map(type, self.policy.objects.values())]:
             self._add_class(kind)
+        while plan.definitions:
+            path, value = plan.definitions.pop()
+            if is_user_class(value) or is_user_module(value):
+                self._follow(Variable(None, "", value, format_path(path)), _UNKNOWN_USE)
+        for module in list(self._modules.values()):
+            self._add_module(module)
         waiting, self._methods = self._methods, []
         for kind, name, member in waiting:
             if self._may_be_called(kind, name):
@@ -89,8 +105,17 @@ class Variables:
                 (self._scan if is_user_function(function) else self._scan_library)(function)
         return before != (len(self._scanned), len(self._classes), len(self._all))
 
+    def _add_module(self, module: Any) -> None:
+        """Takes `anything.name` for this module's, as is done for class attributes."""
+        for name in self._mentioned & vars(module).keys():
+            variable = self._global(vars(module), name)
+            variable.module = module
+            for use in list(self._attribute_uses[name]) or [_UNKNOWN_USE]:
+                if use not in variable.uses:
+                    self._follow(variable, use)
+
     def _add_class(self, kind: type) -> None:
-        for each in () if kind in self._classes else kind.__mro__:
+        for each in () if kind in self._classes else (*kind.__mro__, *type(kind).__mro__):
             if each in self._classes:
                 continue
             self._classes.add(each)
@@ -180,6 +205,9 @@ class Variables:
     def _imported(self, function: types.FunctionType) -> dict[str, Variable]:
         found = {}
         for name, module_name, attribute in imports_in(function.__code__):
+            with suppress(ImportError):
+                package = function.__globals__.get("__package__")
+                module_name = importlib.util.resolve_name(module_name, package)
             module = sys.modules.get(module_name)
             if is_user_module(module) and attribute:
                 found[name] = self._global(vars(module), attribute)
@@ -205,7 +233,9 @@ class Variables:
             inner = self._global(vars(value), name)
             inner.module = value
             self._follow(inner, use._replace(steps=use.steps[1:]))
-        elif any(map(is_user_function, wrapped_functions(value))):
+        elif is_user_module(value):
+            self._modules[id(value)] = value
+        elif leads_to_user_code(value):
             self._plan.add((variable.label,), value)
             if type(value) is types.FunctionType and name.isidentifier() and name[:2] != "__":
                 label = f"{value.__qualname__}.{name}"
@@ -278,6 +308,8 @@ class Variables:
             if (functions := wrapped_functions(value)) and not effect_of(uses) & Effect.REBIND:
                 is_cache = kinds.holds_cache(value) and any(map(is_user_function, functions))
                 variable.is_private = is_cache or not cloned.isdisjoint(functions)
+            elif value is MISSING and _is_builtin(variable, uses):
+                continue
             elif value is sys:
                 variable.is_private = any(_redirects_output(use) for use in uses)
             elif uses and (effect_of(uses) & Effect.REBIND or not _is_definition(value)):
@@ -313,6 +345,11 @@ def _functions_to_clone(variable: Variable) -> set[types.FunctionType]:
 
 def _redirects_output(use: Use) -> bool:
     return use.steps in (("stdout",), ("stderr",)) and use.access.action is Action.ASSIGN
+
+
+def _is_builtin(variable: Variable, uses: list[Use]) -> bool:
+    is_global = type(variable.home) is dict and not effect_of(uses) & Effect.REBIND
+    return is_global and hasattr(builtins, variable.name)
 
 
 def _is_definition(value: Any) -> bool:
