@@ -9,7 +9,6 @@ import time
 import warnings
 from contextlib import closing
 from functools import partial
-from itertools import product
 from statistics import median
 
 import torch
@@ -24,7 +23,8 @@ from threadloader.bench.rounds import alternate, ratios
 from threadloader.bench.workload import Workload, folder_or_generated
 
 TINY_CALLS, STEPS = 4000, 10
-GIL_BOUND_EPOCHS = (12_000, 5), (1_200, 21)  # samples and rounds
+# Samples, rounds, and whether each epoch is the first of a new loader.
+GIL_BOUND_EPOCHS = (12_000, 5, True), (1_200, 15, True), (1_200, 15, False)
 
 
 def tiny_step(calls: int = TINY_CALLS) -> None:
@@ -55,11 +55,11 @@ def step_beside_a_worker(workload: Workload) -> tuple[float, float]:
         return times
 
 
-def add_step(card: Scorecard, workload: Workload) -> None:
+def add_step(card: Scorecard, workload: Workload, rounds: int) -> None:
     """Two cores that share hardware slow each other whatever they run. The second row leaves that
     out: it shows only the time for which the step was blocked."""
     runs = {"alone": step_times, "beside": partial(step_beside_a_worker, workload)}
-    alone, beside = alternate(runs, 101).values()
+    alone, beside = alternate(runs, rounds).values()
     wall, cpu = zip(*beside, strict=True)
     for name, baseline, mark in (
         (f"step of {TINY_CALLS:,} tiny calls: alone, then beside a native worker", alone, 1.15),
@@ -115,8 +115,27 @@ def add(card: Scorecard, name: str, baseline, measured, rounds: int, **mark) -> 
     card.add(cells, ratios(before, after) if "least" in mark else ratios(after, before), **mark)
 
 
+def add_gil_bound(card: Scorecard, kind: type, quick: bool) -> None:
+    """No workers against 4, with batches of 32 and a step of 500 tiny calls."""
+    step = partial(tiny_step, 500)
+    for samples, rounds, is_first in GIL_BOUND_EPOCHS:
+        dataset = kind(samples)
+        if is_first:
+            runs = [partial(first_epoch, dataset, n, 32, 500) for n in (0, 4)]
+        else:
+            loaders = [DataLoader(dataset, 32, True, num_workers=n) for n in (0, 4)]
+            runs = [partial(epoch_seconds, loader, step) for loader in loaders]
+            for run in runs:
+                run()
+        which = "first epoch" if is_first else "later epochs"
+        name = f"{which} of {samples:,} {kind.__name__}: no workers, then 4"
+        add(card, name, *runs, 1 if quick else rounds, most=1.15)
+
+
 def main() -> int:
-    args = image_run_parser("perf.gil", __doc__).parse_args()
+    parser = image_run_parser("perf.gil", __doc__)
+    parser.add_argument("--quick", action="store_true", help="one round, to see that it runs")
+    args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     card = Scorecard("what", "baseline", "measured")
@@ -125,11 +144,10 @@ def main() -> int:
         add(card, "pure-Python epoch: 1 worker, then 2", one, two, 9, least=1.6)
         return card.finish()
     with folder_or_generated(args.folder) as folder:
-        add_step(card, Workload(folder, "train", 1, args.batch_size, "torchvision"))
-    for kind, (samples, rounds) in product((Digits, TensorDigits), GIL_BOUND_EPOCHS):
-        name = f"first epoch of {samples:,} {kind.__name__}: no workers, then 4"
-        none, four = (partial(first_epoch, kind(samples), n, 32, 500) for n in (0, 4))
-        add(card, name, none, four, rounds, most=1.15)
+        workload = Workload(folder, "train", 1, args.batch_size, "torchvision")
+        add_step(card, workload, 1 if args.quick else 41)
+    for kind in (Digits, TensorDigits):
+        add_gil_bound(card, kind, args.quick)
     return card.finish()
 
 
