@@ -1,5 +1,6 @@
 import threading
 import warnings
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -78,6 +79,16 @@ def test_editing_one_record_among_thousands(data, edit):
     dataset = Samples(8, lambda s, i: (i == 7 and edit(s.data[1237]), i)[1], data=data())
     with pytest.warns(UserWarning, match=r"dataset.data.* changed"):
         run(dataset)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_an_edit_in_an_epoch_that_is_cut_short(persistent):
+    records = [{"box": [2.0]} for _ in range(3000)]
+    dataset = Samples(99, lambda s, i: (i == 18 and halve(s.data[1237]), i)[1], data=records)
+    loader = DataLoader(dataset, num_workers=1, prefetch_factor=1, persistent_workers=persistent)
+    with pytest.warns(UserWarning, match="dataset.data changed"):
+        assert len(list(islice(loader, 20))) == 20
+        next(iter(loader))
 
 
 def test_code_that_edits_nothing_pays_for_no_full_check(monkeypatch):

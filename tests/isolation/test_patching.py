@@ -5,6 +5,7 @@ import inspect
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -120,8 +121,10 @@ COMPILE = """
 
 
 def test_torch_compile_needs_no_graph_break():
-    first, second = run_script(COMPILE.format(compiles_first=True)).splitlines()
-    assert first == second == run_script(COMPILE.format(compiles_first=False)).strip()
+    scripts = [COMPILE.format(compiles_first=first) for first in (True, False)]
+    with ThreadPoolExecutor() as pool:
+        both, alone = pool.map(run_script, scripts)
+    assert both.splitlines() == [alone.strip()] * 2
 
 
 def test_patched_functions_pickle_and_describe_themselves(workers_running):

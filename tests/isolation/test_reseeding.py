@@ -33,15 +33,29 @@ def parts(kind, count):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_of_many_generators_a_sample_seeds_only_its_own(kind, workers, monkeypatch):
+    count = 40 if kind == "torch" else 8  # just enough to count as many
     with monkeypatch.context() as patch:
         patch.setattr(reseeding, "_MOST_EAGER", 999)
-        expected = epochs(parts(kind, 40), 1)
-    calls, reseed, dataset = [], reseeding.reseed, parts(kind, 40)
+        expected = epochs(parts(kind, count), 1)
+    calls, reseed, dataset = [], reseeding.reseed, parts(kind, count)
     before = [part.g for part in dataset.datasets]
     monkeypatch.setattr(reseeding, "reseed", lambda *both: calls.append(1) or reseed(*both))
     assert epochs(dataset, workers) == expected
-    assert len(calls) <= 2 * (80 + 40 * max(workers, 1))  # each sample, and each worker's start
+    assert len(calls) <= 2 * count * (2 + max(workers, 1))  # each sample, and each worker's start
     assert all(part.g is old for part, old in zip(dataset.datasets, before, strict=True))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_also_where_they_are_in_a_tuple(workers, monkeypatch):
+    held = tuple(map(np.random.default_rng, range(20)))
+    dataset = Samples(20, lambda s, index: s.held[index].random(), held=held)
+    with monkeypatch.context() as patch:
+        patch.setattr(reseeding, "_MOST_EAGER", 999)
+        expected = epochs(dataset, 1)
+    calls, reseed = [], reseeding.reseed
+    monkeypatch.setattr(reseeding, "reseed", lambda *both: calls.append(1) or reseed(*both))
+    assert epochs(dataset, workers) == expected
+    assert len(calls) <= 2 * 20 * 3 and dataset.held is held
 
 
 def test_the_numbers_are_those_of_the_first_release():

@@ -1,5 +1,6 @@
 """One epoch's batches: from the order, through the workers, to the training thread."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -56,6 +57,7 @@ class Prefetcher:
         self._uncommitted: list[int] = []  # batches that raised
         self._taken = 0
         self._detector = group.detector or route.detector
+        self._last_check: weakref.finalize[Any, Any] | None = None
         self._starts = [Job([Part(route.begin, worker.number)]) for worker in group.workers]
         self._depth = route.settings.prefetch_per_worker * len(group.workers)
         self._window = Window[_BatchJob](
@@ -72,6 +74,9 @@ class Prefetcher:
         pool.set_pace(PROBE_PACE if pacer and pacer.wants_probe else pace)
         if self._detector:
             self._detector.start()
+            if self._detector.has_full_checksums:  # the last check is also due after a `break`
+                self._last_check = weakref.finalize(self, self._detector.check, is_last=True)
+                self._last_check.atexit = False
         for worker in self._group.workers:
             worker.prepare_pipe(self._route.epoch)
         for job in self._starts:
@@ -124,6 +129,8 @@ class Prefetcher:
     def drain(self) -> None:
         """Lets persistent workers finish their jobs, as torch's do: it moves their generators."""
         self._window.drain()
+        if self._last_check:
+            self._last_check()
 
     def _is_in_inference_mode(self) -> bool:
         """It must be left, since what is made now belongs to batches that come later."""
@@ -195,6 +202,8 @@ class Prefetcher:
     def _end(self) -> None:
         for job in self._starts:
             self._window.finish(job)
+        if self._last_check:
+            self._last_check.detach()
         if self._detector:
             self._detector.check(is_last=True)
         self._skips.end_epoch()

@@ -95,6 +95,10 @@ class MutationDetector:
         for message in messages:
             warnings.warn(message, IsolationWarning, stacklevel=2)
 
+    @property
+    def has_full_checksums(self) -> bool:
+        return bool(self._sums)
+
     def _filled_containers(self) -> Iterator[str]:
         for path, container in self._containers:
             items = container.values() if isinstance(container, dict) else container

@@ -91,7 +91,7 @@ class CopyPlan:
         self.deferred: dict[int, ObjectPath] = {}  # the lists whose datasets are copied on demand
         self.generators: list[Any] = []  # `seed=` numbers them in this order, so it must stay
         self.generator_paths: list[ObjectPath] = []
-        self.holders: dict[int, list[tuple[Any, Any]]] = {}  # of each generator, with the keys
+        self.holders: dict[int, list[tuple[Any, Any]]] = {}  # of generators and their tuples
         self.functions: list[types.FunctionType] = []
         self.methods: list[tuple[ObjectPath, types.MethodType]] = []
         self.method_caches: dict[Any, int] = {}  # lru_caches on the classes, with their sizes
@@ -147,7 +147,7 @@ class CopyPlan:
 
     def _enqueue(self, path: ObjectPath, key: Any, value: Any) -> None:
         self._queue.append((path, value, self._in_data))
-        if is_generator(value):
+        if is_generator(value) or (type(value) is tuple and value and is_generator(value[0])):
             self.holders.setdefault(id(value), []).append((self._holder, key))
 
     def _walk(self) -> None:

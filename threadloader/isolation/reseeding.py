@@ -65,18 +65,26 @@ class Reseeder:
         """Replaces each generator, if the plan has found only plain references to it."""
         torch_count = sum(type(each) is torch.Generator for each, _ in self._eager.values())
         self._has_lazy_torch = torch_count > _MOST_EAGER_TORCH
+        # A tuple is edited as a list, and a new one then takes its place.
+        tuples = [each for each in map(plan.seen.get, plan.holders) if type(each) is tuple]
+        lists = {id(each): list(each) for each in tuples if None not in _slots(each, plan, {})}
         for key, (generator, label) in list(self._eager.items()):
             if type(generator) is torch.Generator and not self._has_lazy_torch:
                 continue
-            slots = [_slot(generator, *each) for each in plan.holders.get(key, [(None, None)])]
+            slots = _slots(generator, plan, lists)
             lazy = None if None in slots else _lazy_copy(generator)
             if lazy is None:
                 continue
             object.__setattr__(lazy, "_lazy", [self._seed, None, label])
             del self._eager[key]
-            for holder, name in filter(None, slots):
-                holder[name] = lazy
-                self._undo.append(partial(_put_back, holder, name, lazy, generator))
+            self._replace(slots, generator, lazy)
+        for old in (each for each in tuples if id(each) in lists):
+            self._replace(_slots(old, plan, {}), old, tuple(lists[id(old)]))
+
+    def _replace(self, slots: list[Any], old: Any, new: Any) -> None:
+        for holder, name in slots:
+            holder[name] = new
+            self._undo.append(partial(_put_back, holder, name, new, old))
 
     def operator_hook(self) -> AbstractContextManager[Any]:
         """The context that samples must be loaded in, once `make_lazy` has run."""
@@ -103,6 +111,11 @@ def _is_unseeded(generator: Any) -> bool:
     bits = getattr(generator, "_bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", 0)
     return type(entropy) is int and entropy > _OS_ENTROPY
+
+
+def _slots(value: Any, plan: CopyPlan, stand_ins: dict[int, Any]) -> list[Any]:
+    holders = plan.holders.get(id(value), [(None, None)])
+    return [_slot(value, stand_ins.get(id(holder), holder), key) for holder, key in holders]
 
 
 def _slot(generator: Any, holder: Any, key: Any) -> tuple[Any, Any] | None:
