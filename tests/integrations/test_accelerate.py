@@ -124,15 +124,13 @@ def test_a_prepared_loader_resumes(settings, delivered):
 
 
 def test_save_state_holds_our_position(tmp_path):
-    pytest.importorskip("torchdata")
-
     def make():
         configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
         accelerator = accelerate.Accelerator(dataloader_config=configuration)
         return accelerator, accelerator.prepare(seeded())
 
-    (accelerator, loader), (later, resumed) = make(), make()
     with no_processes():
+        (accelerator, loader), (later, resumed) = make(), make()
         seen = rows(islice(loader, 2))
         accelerator.save_state(tmp_path)
         later.load_state(tmp_path)
@@ -223,8 +221,6 @@ def test_settings_that_contradict_shard_are_named(name):
 
 
 def test_load_state_goes_on_with_another_batch_size_or_dataset(tmp_path):
-    pytest.importorskip("torchdata")
-
     def make(count, size):
         configuration = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
         accelerator = accelerate.Accelerator(dataloader_config=configuration)

@@ -42,7 +42,10 @@ class AccelerateHook:
         prepare = getattr(sys.modules.get(_MODULE), "prepare_data_loader", None)
         is_unpatched = prepare is not None and not hasattr(prepare, "__wrapped__")
         if is_unpatched and isinstance(getattr(self, "sampler", None), ShardSampler):
-            raise RuntimeError("this Accelerate would divide a loader with shard=True again")
+            raise RuntimeError(
+                "this version of Accelerate would divide a loader with shard=True again. Use 0.34 "
+                "or later, or do not pass the loader to prepare()."
+            )
         return False
 
 
@@ -118,8 +121,16 @@ def _put_back(prepared: Any, loader: Loader) -> Any:
 
 
 def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
-    if Settings.of(source).shard:
-        return _prepare_sharded(run, source, arguments)
+    prepare = _prepare_sharded if Settings.of(source).shard else _prepare_plain
+    if not arguments.get("use_stateful_dataloader"):
+        return prepare(run, source, arguments)
+    # It would build torchdata's loader and ask for its state, which starts that one's processes.
+    prepared = prepare(partial(run, use_stateful_dataloader=False), source, arguments)
+    _adapter_in(prepared).use_stateful_dataloader = True
+    return prepared
+
+
+def _prepare_plain(run: Original, source: Loader, arguments: Arguments) -> Any:
     module = sys.modules[_MODULE]
     sampler = module.get_sampler(source)
     had_no_generator = getattr(sampler, "generator", True) is None
