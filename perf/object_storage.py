@@ -60,8 +60,9 @@ def main() -> int:
         ours, theirs = context.Pipe()
         # In a process of its own, so that it does not share the loader's GIL.
         context.Process(target=run_relay, args=(endpoint, args, theirs), daemon=True).start()
-        (client := s3.client(endpoint)).mkdir("data")
-        client.pipe({f"data/{at % 8}/{at}.jpg": each for at, each in enumerate(files)})
+        s3.make_bucket(endpoint, "data")
+        objects = {f"data/{at % 8}/{at}.jpg": each for at, each in enumerate(files)}
+        s3.client(endpoint).pipe(objects, batch_size=8)
         recipe, options = train_recipe(transforms, 224), s3.options(ours.recv())
         dataset = ImageFolder("s3://data", recipe, storage_options=options)
         rate(dataset, 4)  # fills the relay's memory

@@ -41,6 +41,12 @@ def client(endpoint):
     return s3fs.S3FileSystem(**options(endpoint), skip_instance_cache=True)
 
 
+def make_bucket(endpoint, name):
+    """Uploads that race to be a bucket's first fail, and their retries take many seconds."""
+    (files := client(endpoint)).mkdir(name)
+    files.pipe_file(f"{name}/first", b".")
+
+
 def _free_ports(count):
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]

@@ -72,10 +72,16 @@ def test_torchs_forked_workers_can_read_it_after_ours(relay):
 
 
 def test_listing_is_paged_and_takes_one_pass(s3_endpoint, relay):
-    s3.client(s3_endpoint).pipe({f"data/many/{n % 50}/{n}.jpg": b"." for n in range(1010)})
+    from aiobotocore.session import AioSession
+
+    session = AioSession()
+    session.register(
+        "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=20)
+    )
+    s3.client(s3_endpoint).pipe({f"data/many/{n % 10}/{n}.jpg": b"." for n in range(50)})
     s3.client(s3_endpoint).call_s3("put_object", Bucket="data", Key="many/7/")  # a folder's marker
-    dataset = remote(relay, url="s3://data/many/")
-    assert (len(dataset), len(dataset.classes), len(relay.requests)) == (1010, 50, 2)
+    dataset = remote(relay, url="s3://data/many/", session=session)
+    assert (len(dataset), len(dataset.classes), len(relay.requests)) == (50, 10, 3)
 
 
 NAMES = st.sampled_from(["a", "a-b", "a.b", "B", ".cache", "._a", "__MACOSX"])

@@ -53,7 +53,7 @@ def test_only_a_replaced_object_is_downloaded_again(s3_endpoint, local, kind, ba
             relay.requests.clear()
             assert_as_local(loader, local)
             listings = sum("list-type" in request for request in relay.requests)
-            assert (listings, len(relay.requests) - listings) == (3, downloads)
+            assert (listings, len(relay.requests) - listings) == (3, downloads), relay.requests
     assert loader.stats().cache_hits == 9 + 8 + 9
 
 
