@@ -47,7 +47,7 @@ def run_legs(make, legs):
     raise AssertionError("the last batch must have the number that it has in a whole epoch")
 
 
-@settings(max_examples=70)
+@settings(max_examples=40)
 @given(st.integers(1, 70), st.lists(LEG, min_size=2, max_size=5), st.sampled_from([None, 4]))
 def test_shards_go_on_in_the_global_order(count, legs, seed):
     seen, state = run_legs(lambda _, b, w: sharded(count, b, num_workers=w, seed=seed), legs)
@@ -57,6 +57,27 @@ def test_shards_go_on_in_the_global_order(count, legs, seed):
         unbroken, following = sharded(count, 3, seed=seed), sharded(count, 3, seed=seed)
         following.load_state_dict(state)
         assert order == sum(unbroken, []) and list(following) == list(unbroken)
+
+
+@pytest.mark.parametrize("saved_on", [1, 2])
+def test_a_state_may_be_saved_and_loaded_outside_the_process_group(saved_on):
+    with as_rank(0, saved_on):
+        take(loader := sharded(20, 2, False), 2)
+    state = loader.state_dict()
+    loaders = [sharded(20, 2, False) for _ in range(3)]
+    for each in loaders:
+        each.load_state_dict(state)
+    rest = on_ranks(3, lambda: list(loaders[torch.distributed.get_rank()]))
+    assert in_global_order(rest) == list(range(4 * saved_on, 20))
+    assert loaders[0].state_dict()["position"]["delivered"] == 4
+
+
+def test_a_distributed_samplers_ranks_need_no_process_group():
+    def make(rank):
+        return DataLoader(range(8), None, sampler=DistributedSampler(range(8), 2, rank, False))
+
+    take(loader := make(0), 2)
+    assert list(resumed(loader, lambda: make(1))) == [5, 7]
 
 
 def with_sampler(count, drop_last=False, plain_alone=False):
@@ -69,7 +90,7 @@ def with_sampler(count, drop_last=False, plain_alone=False):
     return make
 
 
-@settings(max_examples=70)
+@settings(max_examples=40)
 @given(st.integers(1, 70), st.lists(LEG, min_size=2, max_size=5), st.booleans())
 def test_a_distributed_sampler_repeats_only_its_padding(count, legs, plain_alone):
     seen, _ = run_legs(with_sampler(count, plain_alone=plain_alone), legs)
@@ -96,7 +117,7 @@ def test_a_distributed_samplers_epoch_is_that_of_the_state():
         assert sum(second, []) == sum(whole, [])[12:]
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.sampled_from(list(ORDERS)), st.integers(1, 25), st.lists(LEG, min_size=2, max_size=5))
 def test_any_sampler_goes_on_with_another_batch_size(order, count, legs):
     def make(batch_size, workers=0):

@@ -87,6 +87,27 @@ def test_set_epoch_selects_the_epoch():
     assert_same(list(pickle.loads(pickle.dumps(DataLoader(range(3), None, shard=True)))), [0, 1, 2])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_peek_warns_unless_set_epoch_undoes_it(resumed):
+    with as_rank(0, 2):
+        loader, unset, other = (sharded(9, 2, seed=0) for _ in range(3))
+        if resumed:
+            loader.load_state_dict(other.state_dict())
+        next(iter(loader)), next(iter(unset))
+        loader.sampler.set_epoch(0)
+        assert [list(loader), list(loader)] == [list(other), list(other)]
+        with pytest.warns(UserWarning, match="after one batch.*set_epoch"):
+            iter(unset)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_epoch_of_one_step_is_no_peek():
+    with as_rank(0, 2):
+        loader = sharded(4, 2, seed=0)
+        assert len({str(next(iter(loader))) for _ in range(4)}) > 1
+
+
 def test_a_huge_dataset_needs_no_table():
     with as_rank(1023, 1024):
         batch = next(iter(sharded(10**15, 8, seed=0)))

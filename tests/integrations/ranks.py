@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from itertools import islice
 from pathlib import Path
 
@@ -21,6 +22,14 @@ def shuffled(workers=2, seed=1, **attributes):
 
 def sharded(batch_size=4):
     return DataLoader(numbers(25), batch_size, shuffle=True, num_workers=2, seed=1, shard=True)
+
+
+def warnings_about(seed):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loader = DataLoader(range(8), 2, shuffle=True, seed=seed, shard=True)
+        list(loader), list(loader)
+    return [str(each.message) for each in caught]
 
 
 def gathered_for_metrics():
@@ -80,4 +89,9 @@ if __name__ == "__main__":
     )
     with no_processes():
         results = {"accelerate": under_accelerate(), "lightning": under_lightning(folder)}
+    results["seeds"] = {
+        "5": warnings_about(5),
+        "6": warnings_about(6),
+        "rank": warnings_about(rank),
+    }
     torch.save(results, folder / f"rank{rank}.pt")

@@ -73,6 +73,12 @@ def test_both_ranks_resume_from_lightnings_one_checkpoint(results, step):
         assert rest == {"steps": whole["steps"][step:], "weight": whole["weight"]}
 
 
+def test_ranks_with_different_seeds_are_warned(results):
+    assert results("seeds", "5") == results("seeds", "6") == [[], []]
+    (warning,) = sum(results("seeds", "rank"), [])
+    assert "one seed for all ranks" in warning
+
+
 def test_neither_framework_shards_a_second_time(results):
     loader = sharded()
     expected = [sorted(rows(loader)) for _ in range(3)]

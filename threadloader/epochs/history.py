@@ -26,6 +26,7 @@ class History:
         self.saved = saved  # where the next iter() resumes
         self.strict = strict  # as given to load_state_dict; None if no state has been loaded
         self.warned: set[str] = set()
+        self.has_compared_seeds = False  # with the other ranks, under `shard=True`
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cache = Cache()  # shared with the loaders that a framework makes from this one

@@ -21,9 +21,9 @@ from .order import Order, draw_base_seed
 from .position import Position, rank_and_world_size
 from .prefetcher import END, Prefetcher
 from .sharded_order import ShardedOrder, shard_sampler_of
-from .state import STRICT_ADVICE, start_again
+from .state import STRICT_ADVICE, fit_to_group, start_again
 from .timer import LoopTimer
-from .traps import warn_of_traps
+from .traps import warn_of_peek, warn_of_traps
 from .workers import DatasetState, WorkerGroup
 
 
@@ -49,6 +49,8 @@ class ThreadIterator(_BaseDataLoaderIter):
         if self._group is None or self._group.pool.stopped or self._group.pool.is_forked_copy:
             self._group, self._prefetcher, first_iter = None, None, True
         self._closed = False
+        if self._history.saved and self._history.saved.ranks:
+            fit_to_group(Settings.of(loader), self._history)
         self._timer, resumes = LoopTimer(self._history.counters), self._history.saved is not None
         try:
             if self._prefetcher is not None:
@@ -108,7 +110,11 @@ class ThreadIterator(_BaseDataLoaderIter):
         sampler = shard_sampler_of(settings)
         if sampler.epoch_was_set:
             # Lightning's Fabric counts from 0 again in a resumed run.
-            self._control.set_next_epoch(sampler.epoch, self._history.strict is not None)
+            last, was_resumed = self._history.position, self._history.strict is not None
+            undoes_peek = last and last.epoch == sampler.epoch and last.is_peek
+            self._control.set_next_epoch(sampler.epoch, was_resumed and not undoes_peek)
+        elif sampler.shuffle and sampler.num_replicas > 1 and sampler.shares().steps > 1:
+            warn_of_peek(self._history)
         position = self._first_position(rank, first)
         sampler.epoch, sampler.epoch_was_set = position.epoch, False
         return ShardedOrder(settings, position)

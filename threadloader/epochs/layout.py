@@ -25,6 +25,7 @@ class Layout:
     batch_size: int | None = None
     drop_last: bool = False
     ranks: int = 1  # that share the order
+    rank: int = 0  # the sampler's, which may be given without a process group
     length: int | None = None  # of the order
     shuffle: bool | None = None
     seed: int | None = None  # a DistributedSampler's
@@ -91,7 +92,13 @@ def layout_of(settings: Settings) -> Layout:
 
 def _of_all_ranks(layout: Layout, sampler: Any) -> Layout:
     ranks, shuffle = int(sampler.num_replicas), bool(sampler.shuffle)
-    return replace(layout, ranks=ranks, length=len(sampler.dataset), shuffle=shuffle)
+    rank, length = int(sampler.rank), len(sampler.dataset)
+    return replace(layout, ranks=ranks, rank=rank, length=length, shuffle=shuffle)
+
+
+def as_counted(layout: Layout, position: Position | None) -> Layout:
+    """The layout that `position` is counted in: a process group may have come or gone since."""
+    return replace(layout, ranks=position.ranks) if position and position.ranks else layout
 
 
 def is_at_end(position: Position, layout: Layout | None) -> bool:
@@ -120,6 +127,7 @@ def move(position: Position, old: Layout, new: Layout) -> Position:
         done=done,
         done_checksum=check,
         source=source,
+        ranks=new.ranks if new.kind == "shard" else None,
         first_number=first,
         delivered=first,
         also_delivered=[],

@@ -60,12 +60,18 @@ class Position:
     next_worker: int = 0
 
     order_key: int | None = None  # what `shard=True` shuffles with
+    ranks: int | None = None  # among which `shard=True` deals this epoch
 
     # Set once the epoch has gone on with another batch size or other ranks.
     done: list[list[int]] = field(default_factory=list)  # runs of places that came before that
     first_number: int = 0  # of the first batch since
     source: dict[str, Any] | None = None  # the order, where the loader's sampler does not give it
     done_checksum: list[int] | None = None  # the start, stop and CRC of a batch within `done`
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether the epoch was left after its first batch, as by `next(iter(loader))`."""
+        return self.delivered == 1
 
     def resumed_on(self, rank: int) -> "Position":
         """Returns a copy to go on from. Lightning gives every rank the first one's state."""

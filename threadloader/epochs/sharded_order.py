@@ -22,6 +22,7 @@ class ShardedOrder(Order):
         super().__init__(settings, position, rank=0)
         self._shards = shard_sampler_of(settings)
         self.shares = self._shards.shares(position.done[0][1] if position.done else 0)
+        position.ranks = self.shares.ranks
 
     def record_start(self) -> None:
         """The key is all that a resume needs."""

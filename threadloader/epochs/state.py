@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..settings import Settings
 from .control import EpochControl
 from .history import History
-from .layout import Layout, is_at_end, layout_of, move
+from .layout import Layout, as_counted, is_at_end, layout_of, move
 from .position import Position, rank_and_world_size
 from .sampler import SamplerState
 
@@ -58,7 +58,7 @@ def save(settings: Settings, history: History) -> dict[str, Any]:
     return {
         "version": VERSION,
         "loader": _must_match(settings),
-        "layout": dict(vars(layout_of(settings))),
+        "layout": dict(vars(as_counted(layout_of(settings), position))),
         "epochs_begun": history.epochs_begun,
         "position": None if position is None else copy.deepcopy(vars(position)),
     }
@@ -85,14 +85,26 @@ def load(settings: Settings, control: EpochControl, state: object, strict: bool)
     elif misfits:
         start_again(settings, history, position, misfits)
     elif changes and saved.layout:
-        position = move(position, saved.layout, layout)
-        is_over = settings.shard and position.delivered == layout.steps()  # through drop_last
-        history.restore(saved.epochs_begun, None if is_over else position)
+        history.restore(saved.epochs_begun, _moved(position, saved.layout, layout))
     else:
+        if saved.layout and saved.layout.rank != layout.rank:  # they are of another rank's indices
+            position.first_checksum = position.last_checksum = None
         history.restore(saved.epochs_begun, position)
     history.strict, control.refitted = strict, bool(changes or misfits)
     # A framework that resumes may call iter() before it sets the sampler's epoch, or twice.
     control.starts_late = history.saved is None and saved.position is not None
+
+
+def fit_to_group(settings: Settings, history: History) -> None:
+    """Moves a sharded position that was loaded before the process group was made."""
+    if history.saved and (old := as_counted(new := layout_of(settings), history.saved)) != new:
+        history.saved = _moved(history.saved, old, new)
+
+
+def _moved(position: Position, old: Layout, new: Layout) -> Position | None:
+    """None if a sharded epoch has no step left, as `drop_last` may have it."""
+    position = move(position, old, new)
+    return None if new.kind == "shard" and position.delivered == new.steps() else position
 
 
 def start_again(settings: Settings, history: History, position: Position, why: str) -> None:
@@ -133,7 +145,7 @@ def _changes(saved: _Saved, now: dict[str, Any], layout: Layout) -> dict[str, tu
     if saved.layout:
         for name, value in vars(layout).items():
             # Some samplers have another length in each epoch.
-            if name != "in_order" and (name != "length" or layout.is_global):
+            if name not in ("in_order", "rank") and (name != "length" or layout.is_global):
                 pairs[f"the sampler's {name}"] = getattr(saved.layout, name), value
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
@@ -147,10 +159,11 @@ def _misfits(saved: _Saved, new: Layout, changes: dict[str, tuple[Any, Any]], st
         for name, (before, after) in reversed(changes.items())
         if name not in allowed
     }
-    # Without `strict`, every rank must come to the same decision, the one that saved it too.
-    is_own = strict and not changes and position and position.rank == rank_and_world_size()[0]
-    if old and position and old.ranks > 1 and not old.in_order and not is_own:
-        misfits["in_order"] = "with in_order=False, a state does not tell what other ranks had"
+    if old and position and old.ranks > 1 and not old.in_order:
+        is_own = (position.rank, old.rank) == (rank_and_world_size()[0], new.rank)
+        # Without `strict`, every rank must come to the same decision, the one that saved it too.
+        if changes or not (strict and is_own):
+            misfits["in_order"] = "with in_order=False, a state does not tell what other ranks had"
     return "; ".join(reversed(misfits.values()))
 
 

@@ -1,10 +1,13 @@
 """Warns, as an epoch starts, of the set-ups that silently spoil an order or a resume."""
 
 import dis
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
+from torch import distributed
 from torch.utils.data import IterableDataset
 
 from ..isolation.kinds import instance_dict, is_instance, package_of
@@ -21,10 +24,14 @@ _GENERATORS = ("Random", "SystemRandom", "RandomState", "default_rng")
 _OPENERS = ("StreamingOpen", "FileCache")  # webdataset's stages between shards and samples
 _CALL_PREPARATION = ("PUSH_NULL", "PRECALL")
 
+_loaders_compared = Counter[str]()  # in this process, by their shares
+
 
 def warn_of_traps(settings: Settings, order: Order, history: History) -> None:
     if isinstance(order, ShardedOrder):
         _check_shares(order, history)
+        if order.shares.ranks > 1 and layout_of(settings).shuffle:
+            _check_seeds(settings, history)
     elif not settings.iterable:
         _check_set_epoch(settings, history)
     elif settings.seeded:
@@ -36,6 +43,35 @@ def warn_of_traps(settings: Settings, order: Order, history: History) -> None:
                     f"run, and a resumed epoch then repeats some samples and lacks others. {remedy}"
                 )
                 break
+
+
+def warn_of_peek(history: History) -> None:
+    """For a sharded epoch whose number has not been set."""
+    last = history.position
+    if last and not history.saved and last.is_peek:
+        history.warn_once(
+            "The last pass over this loader ended after one batch, and counted as an epoch. If "
+            "some rank made no such pass, shard=True now shuffles differently there, and samples "
+            "are repeated and lost. Call loader.sampler.set_epoch(epoch) before each epoch."
+        )
+
+
+def _check_seeds(settings: Settings, history: History) -> None:
+    """The first rank to come leaves its seed in the process group's store. No rank waits."""
+    if history.has_compared_seeds:
+        return
+    history.has_compared_seeds = True
+    name = f"threadloader/seed/{settings.dataset_length}/{settings.batch_size}"
+    _loaders_compared[name] += 1
+    first = ours = str(settings.seed)
+    with suppress(AttributeError, RuntimeError):  # the store is private, and may be a dummy
+        store = distributed.distributed_c10d._get_default_store()
+        first = store.compare_set(f"{name}/{_loaders_compared[name]}", "", ours).decode()
+    if first != ours:
+        history.warn_once(
+            f"shard=True needs one seed for all ranks, but this one has seed={ours} and another "
+            f"seed={first}, so samples are repeated and lost. Do not add the rank to the seed."
+        )
 
 
 def _check_shares(order: ShardedOrder, history: History) -> None:
