@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -39,6 +41,17 @@ int open(const char *path, int flags, int mode)
 
 int open64(const char *, int, int) __attribute__((alias("open")));
 """
+
+
+@contextmanager
+def delayed_opens() -> Iterator[None]:
+    """Processes that start meanwhile wait 20 ms to open a file whose name has ".slow.jpg"."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/delay.so"
+        build = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+        subprocess.run(build, input=DELAY, text=True, check=True)
+        with patch.dict(os.environ, LD_PRELOAD=library):
+            yield
 
 
 def samples_per_second(dataset, workers: int, native: bool) -> float:
@@ -78,11 +91,8 @@ def main() -> int:
         Path(folder, "class").mkdir()
         for index in range(50):  # small, so that two cores are not the limit
             Image.effect_noise((64, 64), 40).convert("RGB").save(f"{folder}/class/{index}.slow.jpg")
-        library = f"{folder}/delay.so"
-        build = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
-        subprocess.run(build, input=DELAY, text=True, check=True)
-        command = [sys.executable, "-m", "perf.latency", folder]
-        return subprocess.run(command, env=os.environ | {"LD_PRELOAD": library}).returncode
+        with delayed_opens():
+            return subprocess.run([sys.executable, "-m", "perf.latency", folder]).returncode
 
 
 if __name__ == "__main__":

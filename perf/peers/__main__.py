@@ -2,23 +2,25 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torchvision
 
 from perf.arguments import image_run_parser
-from perf.peers.contenders import BASELINE, CONTENDERS, peer_versions, why_missing
-from perf.peers.same_work import ALLOWED_ERROR, eval_pixel_error
+from perf.peers.contenders import BASELINE, CONTENDERS, our_match, peer_versions, why_missing
+from perf.peers.recipes import RECIPES, Workload
+from perf.peers.same_work import ALLOWED_ERROR, pixel_error
 from threadloader.bench import BenchError
-from threadloader.bench.compare import THREADLOADER, Result, compare, start_runners
+from threadloader.bench.compare import Result, compare, start_runners
 from threadloader.bench.report import describe_setup, ratio_with_range, results_table, table
 from threadloader.bench.rounds import ratios
-from threadloader.bench.workload import RECIPES, Workload, folder_or_generated, read_into_cache
+from threadloader.bench.workload import folder_or_generated, read_into_cache
 
 
 def main() -> None:
     parser = image_run_parser("perf.peers", __doc__)
-    parser.add_argument("--recipe", choices=RECIPES, help="only this one (default: both)")
+    parser.add_argument("--recipe", choices=RECIPES, help="only this one (default: all)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="length of one timing")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw into this .svg or .png")
@@ -27,7 +29,6 @@ def main() -> None:
         parser.error("--chart needs matplotlib: pip install matplotlib")
 
     results, errors = {}, {}
-    contenders = CONTENDERS
     with folder_or_generated(args.folder) as folder:
         workloads = [
             Workload(folder, recipe, args.workers, args.batch_size, "torchvision")
@@ -39,11 +40,10 @@ def main() -> None:
         print(f"- Medians of {args.rounds} alternating rounds of {args.seconds:g} s", flush=True)
 
         for workload in workloads:
-            with start_runners(contenders) as runners:
+            with start_runners(CONTENDERS[workload.recipe]) as runners:
                 runners = without_missing(runners)
-                contenders = [runner.contender for runner in runners.values()]
                 results[workload.recipe] = compare(runners, workload, args.rounds, args.seconds)
-                errors = errors or check_same_work(runners, workload)
+                errors |= check_same_work(runners, workload, errors)
             print(f"\n{workload.recipe}: {RECIPES[workload.recipe]}\n")
             print(results_table(results[workload.recipe], BASELINE.name), flush=True)
 
@@ -52,7 +52,8 @@ def main() -> None:
         from perf.peers.chart import draw_chart
 
         caption = f"Images a second with {args.workers} workers each; higher is better"
-        draw_chart(results, BASELINE.name, caption, args.chart)
+        usual = {recipe: row for recipe, row in results.items() if recipe != "squash"}
+        draw_chart(usual or results, BASELINE.name, caption, args.chart)
 
 
 def without_missing(runners):
@@ -65,25 +66,29 @@ def without_missing(runners):
     return present
 
 
-def check_same_work(runners, workload: Workload) -> dict[str, float]:
-    errors = {name: runner.call(eval_pixel_error, workload) for name, runner in runners.items()}
-    for name, error in errors.items():
+def check_same_work(runners, workload: Workload, checked: dict[str, float]) -> dict[str, float]:
+    """The pixel error of each contender that has none yet, on a fixed recipe that it can run."""
+    errors = {}
+    for name in runners.keys() - checked.keys():
+        recipe = "eval" if runners[name].contender in CONTENDERS["eval"] else "squash"
+        errors[name] = error = runners[name].call(pixel_error, replace(workload, recipe=recipe))
         if error > ALLOWED_ERROR:
             raise BenchError(f"{name} is {error:.1f} levels from torchvision: not the same work")
     return errors
 
 
 def lead_table(results: dict[str, dict[str, Result]], errors: dict[str, float]) -> str:
-    rows = []
-    for name, error in errors.items():
-        leads = [
-            "1"
-            if name == THREADLOADER.name
-            else ratio_with_range(ratios(row[THREADLOADER.name].rates, row[name].rates))
-            for row in results.values()
-        ]
-        rows.append([name, *leads, f"{error:.2f}"])
-    header = ["loader", *(f"threadloader's lead, {recipe}" for recipe in results), "pixel error"]
+    def lead(name: str, row: dict[str, Result]) -> str:
+        if name not in row:
+            return ""
+        ours = our_match(name)
+        return "1" if name == ours else ratio_with_range(ratios(row[ours].rates, row[name].rates))
+
+    rows = [
+        [name, *(lead(name, row) for row in results.values()), f"{errors[name]:.2f}"]
+        for name in dict.fromkeys(name for row in results.values() for name in row)
+    ]
+    header = ["loader", *(f"our lead, {recipe}" for recipe in results), "pixel error"]
     return table(header, rows)
 
 

@@ -6,9 +6,9 @@ from statistics import median
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from perf.peers.recipes import RECIPES
 from threadloader.bench.compare import THREADLOADER, Result
 from threadloader.bench.rounds import median_ratio
-from threadloader.bench.workload import RECIPES
 
 _OURS, _PEER = "#1f6feb", "#afb8c1"
 
@@ -16,7 +16,7 @@ _OURS, _PEER = "#1f6feb", "#afb8c1"
 def draw_chart(
     results: dict[str, dict[str, Result]], baseline: str, caption: str, path: Path
 ) -> None:
-    figure = Figure(figsize=(4.4 * len(results) + 1, 3.1), layout="constrained")
+    figure = Figure(figsize=(4.4 * len(results) + 1, 3.8), layout="constrained")
     panels = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
     fastest = max(median(result.rates) for row in results.values() for result in row.values())
     for panel, (recipe, row) in zip(panels, results.items(), strict=True):
@@ -33,7 +33,7 @@ def draw_chart(
 def _draw_panel(panel, results: dict[str, Result], baseline: str) -> None:
     rates = [median(result.rates) for result in results.values()]
     gains = [median_ratio(result.rates, results[baseline].rates) for result in results.values()]
-    colours = [_OURS if name == THREADLOADER.name else _PEER for name in results]
+    colours = [_OURS if name.startswith(THREADLOADER.name) else _PEER for name in results]
     bars = panel.barh(list(results), rates, color=colours, height=0.7)
     labels = [f"{rate:,.0f}  ({gain:.1f}×)" for rate, gain in zip(rates, gains, strict=True)]
     panel.bar_label(bars, labels, padding=4, fontsize=9)

@@ -1,27 +1,49 @@
 """Who takes part, and whether each can run here."""
 
 import importlib.metadata
+from functools import partial
 from pathlib import Path
 
+from perf.peers.cached import start_cached
 from perf.peers.dali import start_dali
 from perf.peers.install import PEERS, PEERS_FOLDER, how_to_get
 from perf.peers.spdl import start_spdl
 from perf.peers.tensor_decoding import start_tensor_decoding
+from perf.peers.turboloader import start_turboloader
 from threadloader.bench import BenchError
 from threadloader.bench.compare import THREADLOADER, Contender, Runner
 from threadloader.bench.loaders import start_torch
 
 BASELINE = Contender("torch, Pillow", start_torch)
-CONTENDERS = [
-    BASELINE,
+CACHED = Contender("threadloader, cached", start_cached)
+_WITH_CENTRE_CROP = [
     Contender("torch, Pillow-SIMD", start_torch, PEERS_FOLDER / "pillow-simd"),
     Contender("torch, v2 tensors", start_tensor_decoding),
     Contender("SPDL", start_spdl, PEERS_FOLDER / "spdl"),
     Contender("DALI on CPU", start_dali, PEERS_FOLDER / "dali"),
-    THREADLOADER,
 ]
+_TURBO = Contender("TurboLoader", start_turboloader, PEERS_FOLDER / "turboloader")
+_TURBO_CACHED = Contender(
+    "TurboLoader, cached", partial(start_turboloader, cached=True), _TURBO.packages
+)
+# By recipe.
+CONTENDERS = {
+    "train": [BASELINE, *_WITH_CENTRE_CROP, _TURBO, THREADLOADER, _TURBO_CACHED, CACHED],
+    "eval": [BASELINE, *_WITH_CENTRE_CROP, THREADLOADER, CACHED],
+    "squash": [BASELINE, _TURBO, THREADLOADER, _TURBO_CACHED, CACHED],
+}
 
-_MODULES = {"pillow-simd": "PIL", "spdl": "spdl.pipeline", "dali": "nvidia.dali"}
+_MODULES = {
+    "pillow-simd": "PIL",
+    "spdl": "spdl.pipeline",
+    "dali": "nvidia.dali",
+    "turboloader": "turboloader",
+}
+
+
+def our_match(name: str) -> str:
+    """The form of this loader that a contender is to be compared with."""
+    return CACHED.name if name.endswith("cached") else THREADLOADER.name
 
 
 def why_missing(runner: Runner) -> str | None:

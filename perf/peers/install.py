@@ -13,6 +13,7 @@ PEERS = {
     "pillow-simd": ("pillow-simd", "x86 with AVX2, a C compiler, libjpeg-turbo and zlib headers"),
     "dali": ("nvidia-dali-cuda130", "Linux; no GPU"),
     "spdl": ("spdl", "a platform that SPDL has wheels for"),
+    "turboloader": ("turboloader", "a platform that TurboLoader has wheels for"),
 }
 
 

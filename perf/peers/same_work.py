@@ -18,9 +18,9 @@ ALLOWED_ERROR = 6.0
 _IMAGES = 64
 
 
-def eval_pixel_error(start: Start, workload: Workload) -> float:
-    """Mean distance from torchvision's pixels on the eval recipe, in levels of 255."""
-    workload = dataclasses.replace(workload, recipe="eval", batch_size=_IMAGES)
+def pixel_error(start: Start, workload: Workload) -> float:
+    """Mean distance from torchvision's pixels on a recipe that draws nothing, in levels of 255."""
+    workload = dataclasses.replace(workload, batch_size=_IMAGES)
     with start(workload) as batches:
         images, labels = next(batches)
         images = images.clone()
