@@ -65,9 +65,19 @@ def halve(record):
     record["box"][0] /= 2
 
 
+class Box:
+    def __init__(self):
+        self.width = 2.0
+
+    def shrink(self):
+        self.width = self.width / 2
+        return self.width
+
+
 @pytest.mark.parametrize(
     "data, edit",
     [
+        (lambda: [Box() for _ in range(3000)], lambda box: box.shrink()),
         (lambda: [{"box": [2.0]} for _ in range(70_000)], halve),
         (lambda: {n: {"box": np.ones(2)} for n in range(3000)}, halve),
         (lambda: [SimpleNamespace(tags=[1, 2]) for _ in range(3000)], lambda r: r.tags.reverse()),

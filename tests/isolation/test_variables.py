@@ -238,6 +238,11 @@ def caches_a_draw(dataset, index):
     return dataset.cache[index]
 
 
+class Record:
+    def load(self, index):
+        return transform(index)
+
+
 def using(value):
     """For state that no statement changes by name."""
     return {
@@ -261,6 +266,9 @@ CASES = {
     "under a library's decorator": lambda: Samples(9, lambda _, i: decorated_by_a_library(i)),
     "in a context manager": lambda: Samples(9, in_a_context),
     "relative import": lambda: Samples(9, imports_it_relatively),
+    "method of a shared record": lambda: Samples(
+        9, lambda s, i: s.rows[i]["record"].load(i), rows=[{"record": Record()}] * 3000
+    ),
     "metaclass": lambda: Samples(9, lambda _, index: Only()(index)),
     "class held as a value": lambda: Samples(9, lambda s, i: s.kind(i).value, kind=MadeOnAWorker),
     "module held as a value": lambda: Samples(9, lambda s, _: s.held.step(), held=settings_module),

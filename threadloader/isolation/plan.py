@@ -8,6 +8,7 @@ import array
 import ctypes
 import functools
 import io
+import itertools
 import mmap
 import queue
 import sqlite3
@@ -27,6 +28,7 @@ from .memory import SharedMappings, owner_of, root_of
 from .patching import FunctionProxy, proxy_for, rebind_in_class, rebind_in_function
 from .paths import ObjectPath
 from .random_patches import HIDDEN_GENERATOR, ThreadRandom, ThreadRandomState
+from .user_code import is_user_class
 
 
 class CopyMode(Enum):
@@ -95,6 +97,7 @@ class CopyPlan:
         self.functions: list[types.FunctionType] = []
         self.methods: list[tuple[ObjectPath, types.MethodType]] = []
         self.method_caches: dict[Any, int] = {}  # lru_caches on the classes, with their sizes
+        self.record_classes: set[type] = set()  # of objects that stay shared
         self.classes: dict[type, None] = parent.classes if parent else {}
         # From variables.py: the closure cells that each worker has to itself, and by code and
         # module the globals and the assignments to class attributes that it has to itself.
@@ -111,6 +114,7 @@ class CopyPlan:
         self._shared_mappings: SharedMappings = (
             parent._shared_mappings if parent else SharedMappings()
         )
+        self._record_looks_left = limits.FEW_ITEMS
         self._bytes_left = limits.TOTAL_BYTES
         self._fitting: dict[tuple[int, int], bool] = {}
         self._queue: deque[tuple[ObjectPath, Any, bool]] = deque()
@@ -321,6 +325,7 @@ class CopyPlan:
             self._in_data = False
         elif self._is_over_budget() or (base is object and kinds.is_sentinel(value)):
             self.bulk.append((path, value))
+            self._visit_records(value)
             return None
         in_data, mode = self._in_data, CopyMode.STRUCTURE
         if hasattr(base, "__len__"):
@@ -374,6 +379,8 @@ class CopyPlan:
         # A list of None is a cache that workers will fill.
         copied = copied or (type(container) is list and is_flat and _is_blank(container))
         copied = copied or (length <= limits.SHALLOW_ITEMS and self._pointers_fit_budget(length))
+        if not is_flat:
+            self._visit_records(container)
         if not (copied and is_flat):
             self.bulk.append((path, container))
         if not copied or base is tuple:
@@ -383,6 +390,21 @@ class CopyPlan:
         self.shallow.add(id(container))
         self._pointers_left -= 10 * length  # each item is looked up, in case it has a copy
         return CopyMode.STRUCTURE
+
+    def _visit_records(self, shared: Any) -> None:
+        """Notes the classes of the first few objects in shared data, whose methods may run."""
+        if self._record_looks_left <= 0:
+            return
+        self._record_looks_left -= 1
+        found = [shared]
+        for each in itertools.islice(found, limits.FEW_ITEMS):
+            kind = type(each)
+            if kind not in _PLAIN and is_user_class(kind):
+                self.record_classes.update(kind.__mro__)
+                self._visit_class(kind)
+                found += (held for _, held in kinds.attributes_of(each))
+            if issubclass(kind, kinds.CONTAINERS):
+                found += itertools.islice(kinds.items_of(each), limits.FEWEST_SHARED)
 
     def _pointers_fit_budget(self, count: int) -> bool:
         fits = count <= self._pointers_left

@@ -174,6 +174,8 @@ class Variables:
         self.functions.append(function)
         self._mentioned |= names_in(code)
         self.policy.edits_in_place |= may_edit_in_place(code)
+        if self._owners.get(function) in self._plan.record_classes:  # whose `self` is shared
+            self.policy.edits_in_place |= any(access.store for access in accesses_in(code))
         named = [
             self._global(function.__globals__, a.path[0]) for a in accesses_in(code) if a.is_global
         ]
