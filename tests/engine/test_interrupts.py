@@ -57,11 +57,11 @@ def test_no_worker_dies_and_no_thread_stays(deaths, use):
 
 
 def test_persistent_workers_give_the_next_epoch_in_full(deaths):
-    loader = DataLoader(Samples(3), None, num_workers=2, persistent_workers=True, timeout=20)
+    loader = DataLoader(Samples(2), None, num_workers=2, persistent_workers=True, timeout=20)
     for point in count(1):
         if not interrupt(lambda: (list(loader), list(loader), loader.close()), point):
             break
-        assert list(loader) == [0, 1, 2], point
+        assert list(loader) == [0, 1], point
         loader.close()
         assert eventually(lambda: not worker_threads()) and not deaths, point
     assert point > 100

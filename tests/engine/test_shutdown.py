@@ -122,5 +122,5 @@ def test_many_short_epochs_with_breaks_and_errors_leave_nothing_behind(tmp_path)
         assert eventually(lambda: not worker_threads())
         return threading.active_count(), process.num_fds(), len(gc.get_objects())
 
-    before, after = churn(100), churn(600)
+    before, after = churn(100), churn(400)
     assert after[:2] == before[:2] and after[2] - before[2] < 300

@@ -85,10 +85,10 @@ class Counters:
     batches: int = 0
     batches_in_loop: int = 0  # made by the training thread although there are workers
     samples: int = 0
-    cache_hits: int = 0
     seconds: float = 0.0
     waited: float = 0.0
     workers: Times = field(default_factory=Times)
+    cache_hits: int = 0
     kernel_seconds: float = 0.0  # the part of `workers.busy` that deferred images took
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
