@@ -90,7 +90,8 @@ def _scan(folder: str, ancestors: Ancestors) -> tuple[list[str], list[tuple[str,
             if not is_folder:
                 files.append(name)
             elif name not in _IGNORED_FOLDERS:
-                real = _real(entry.path) if entry.is_symlink() else ancestors[-1] + name + os.sep
+                may_be_link = entry.is_symlink() or os.name == "nt"  # a junction is no symlink
+                real = _real(entry.path) if may_be_link else ancestors[-1] + name + os.sep
                 # A link to an ancestor, or anything above one, would make a loop.
                 if not any(visited.startswith(real) for visited in ancestors):
                     folders.append((name, real))
