@@ -19,6 +19,8 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from threadloader import DataLoader
 
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, links, pipes or limits")
+
 
 class Samples(Dataset):
     """Sample i is load(self, i)."""

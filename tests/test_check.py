@@ -43,11 +43,12 @@ def test_lists_each_bad_file_in_order_with_its_reason(tmp_path, check, workers):
     }
     for name, (data, _) in bad.items():
         (folder / name).write_bytes(data)
-    (folder / "x-link.jpg").symlink_to("nowhere")
-    os.mkfifo(folder / "y-pipe.jpg")
-    bad |= {"x-link.jpg": (None, "No such file"), "y-pipe.jpg": (None, "not a regular file")}
+    if os.name == "posix":
+        (folder / "x-link.jpg").symlink_to("nowhere")
+        os.mkfifo(folder / "y-pipe.jpg")
+        bad |= {"x-link.jpg": (None, "No such file"), "y-pipe.jpg": (None, "not a regular file")}
     status, report, _ = check(tmp_path, "--workers", workers)
-    assert status == 1 and report.endswith("40 good, 7 bad\n")
+    assert status == 1 and report.endswith(f"40 good, {len(bad)} bad\n")
     for line, (name, (_, reason)) in zip(report.splitlines(), bad.items(), strict=False):
         assert line.startswith(f"{folder / name}: ") and reason in line and line.count(name) == 1
 
@@ -57,7 +58,7 @@ def test_a_folder_without_images_is_an_error(tmp_path, check, name):
     (tmp_path / "empty").mkdir()
     (tmp_path / "file.jpg").touch()
     status, report, complaint = check(tmp_path / name)
-    assert (status, report) == (2, "") and str(tmp_path / name) in complaint
+    assert (status, report) == (2, "") and str(tmp_path / name) in complaint.replace("\\\\", "\\")
 
 
 def test_the_command_prints_any_name_to_any_terminal(tmp_path):

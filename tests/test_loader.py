@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 import threadloader
-from tests.loaders import Samples, Shards, eventually, run_script, worker_threads
+from tests.loaders import Samples, Shards, eventually, needs_posix, run_script, worker_threads
 from threadloader import DataLoader
 
 
@@ -232,6 +232,7 @@ def test_a_stream_without_isolation_is_not_repeated():
     assert sorted(batch[0] for batch in batches) == [0, 1, 2, 3, 4]
 
 
+@needs_posix
 def test_a_persistent_loader_works_in_a_forked_child():
     loader = DataLoader(Samples(6), None, num_workers=2, persistent_workers=True)
     assert list(loader) == list(range(6))
@@ -243,6 +244,7 @@ def test_a_persistent_loader_works_in_a_forked_child():
     assert child.exitcode == 0 and results.get() == list(range(6))
 
 
+@needs_posix
 def test_needs_neither_shared_memory_nor_descriptors_nor_pickling():
     output = run_script("""
         import multiprocessing, resource, torch

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.loaders import needs_posix
 from threadloader.bench import BenchError
 from threadloader.bench import workload as module
 from threadloader.bench.workload import default_library, folder_or_generated, read_into_cache
@@ -52,6 +53,7 @@ def test_a_bad_folder_is_named_with_the_layout_expected(workload, tmp_path, libr
     assert str(tmp_path / name) in str(raised.value)
 
 
+@needs_posix
 def test_an_unreadable_file_is_named(workload, tmp_path):
     (tmp_path / "cats").mkdir()
     (tmp_path / "cats" / "dangling.jpg").symlink_to(tmp_path / "nowhere")

@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.loaders import needs_posix
 from tests.pictures import encode, eval_recipe, make_folder, picture
 from tests.vision.rendering import orientation_tag
 from threadloader import datasets, transforms
@@ -22,7 +24,9 @@ def touch(root, *paths):
 
 
 def listed(root, **options):
-    return [os.path.relpath(path, root) for path, _ in ImageFolder(root, **options).samples]
+    return [
+        Path(path).relative_to(root).as_posix() for path, _ in ImageFolder(root, **options).samples
+    ]
 
 
 def assert_lists_as_torchvision(root, **options):
@@ -42,6 +46,8 @@ def test_real_photos_list_as_in_torchvision(shared_data):
 
 # Characters on either side of "/", since torchvision sorts whole paths and not their parts.
 words = st.text("a-0 Zé猫", min_size=1, max_size=2)
+if os.name == "nt":  # which drops a name's final spaces
+    words = words.filter(lambda word: not word.endswith(" "))
 endings = st.sampled_from([".jpg", ".JPEG", ".Png", ".tiff", ".txt", ".jpg.bak"])
 paths = st.builds(
     lambda parts, end: "/".join(parts) + end, st.lists(words, min_size=2, max_size=5), endings
@@ -65,7 +71,8 @@ def test_samples_equal_torchvisions(tmp_path):
 
 
 def test_expands_the_home_folder_and_keeps_relative_paths(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(touch(tmp_path, "set/cat/1.jpg")))
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(touch(tmp_path, "set/cat/1.jpg")))
     monkeypatch.chdir(tmp_path)
     for root in ("~/set", Path("set"), "./set"):
         assert_lists_as_torchvision(root)
@@ -77,6 +84,7 @@ def test_lists_formats_that_torchvision_passes_over(tmp_path):
     assert listed(touch(tmp_path, *files)) == files
 
 
+@needs_posix
 def test_a_name_that_is_not_valid_text_loads(tmp_path):
     path = touch(tmp_path, "cat/notes.txt") / "cat" / os.fsdecode(b"caf\xe9.jpg")
     try:
@@ -95,6 +103,7 @@ def test_passes_over_litter_but_no_hidden_image(tmp_path):
     assert ImageFolder(tmp_path, allow_empty=True).class_to_idx == {".22 rifle": 0, "cat": 1}
 
 
+@needs_posix
 def test_follows_links(tmp_path):
     root = touch(tmp_path, "set/cat/1.jpg", "store/2.jpg") / "set"
     for link in ("dog", "cat/more", "cat/again"):
@@ -106,6 +115,7 @@ def test_follows_links(tmp_path):
         ImageFolder(root)[2]
 
 
+@needs_posix
 @pytest.mark.parametrize("place", ["loop", "cat/loop", "cat/deep/loop"])
 @pytest.mark.parametrize("target", [".", "..", "../..", "loop", "/"])
 def test_a_loop_ends_and_brings_in_nothing(tmp_path, place, target):
@@ -116,6 +126,7 @@ def test_a_loop_ends_and_brings_in_nothing(tmp_path, place, target):
     assert ImageFolder(root).classes == ["cat", "dog"]
 
 
+@needs_posix
 def test_two_folders_that_link_to_each_other(tmp_path):
     touch(tmp_path, "a/1.jpg", "b/2.jpg")
     (tmp_path / "a/b").symlink_to("../b")
@@ -125,9 +136,10 @@ def test_two_folders_that_link_to_each_other(tmp_path):
 
 def test_errors_name_the_folder_and_the_remedy(tmp_path):
     touch(tmp_path, "cat/1.jpg", "dog/._1.jpg", "eel/notes.txt")
-    with pytest.raises(FileNotFoundError, match=f"dog, eel in {tmp_path}.*allow_empty=True"):
+    root = re.escape(str(tmp_path))
+    with pytest.raises(FileNotFoundError, match=f"dog, eel in {root}.*allow_empty=True"):
         ImageFolder(tmp_path)
-    with pytest.raises(FileNotFoundError, match=f"class folder in {tmp_path / 'cat'}.*its parent"):
+    with pytest.raises(FileNotFoundError, match=f"class folder in {root}.cat.*its parent"):
         ImageFolder(tmp_path / "cat")
     with pytest.raises(FileNotFoundError, match="absent"):
         ImageFolder(tmp_path / "absent")

@@ -92,6 +92,6 @@ def test_downloads_from_the_first_mirror_that_has_the_right_bytes(mirrors, tmp_p
 def test_a_failed_download_says_why_and_leaves_no_file(mirrors, tmp_path):
     (mirrors[0] / "train-images-idx3-ubyte.gz").write_bytes(b"<html>Please sign in</html>")
     (mirrors[1] / "train-images-idx3-ubyte.gz").unlink()
-    with pytest.raises(RuntimeError, match=r"(?s)train-images.*MNIST/raw.*checksum.*404"):
+    with pytest.raises(RuntimeError, match=r"(?s)train-images.*MNIST.raw.*checksum.*404"):
         MNIST(tmp_path / "root", download=True)
     assert not any((tmp_path / "root").rglob("train-images*"))

@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 import traceback
@@ -24,7 +25,8 @@ URL = "s3://data/train"
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     root = make_folder(tmp_path_factory.mktemp("train"))
-    shutil.copy(root / "class0/0000.jpg", root / "class1/a b+é%20#[1]*.jpg")
+    odd = "a b+é%20#[1]" + "*" * (os.name == "posix")
+    shutil.copy(root / "class0/0000.jpg", root / f"class1/{odd}.jpg")
     return root
 
 
@@ -51,7 +53,8 @@ def remote(relay, transform=None, url=URL, **options):
 
 def relative(dataset):
     root = str(dataset.root).rstrip("/")
-    return dataset.classes, [(path.removeprefix(root), label) for path, label in dataset.samples]
+    samples = [(path.removeprefix(root), label) for path, label in dataset.samples]
+    return dataset.classes, [(path.replace(os.sep, "/"), label) for path, label in samples]
 
 
 @pytest.mark.parametrize(

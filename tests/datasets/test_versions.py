@@ -22,7 +22,7 @@ def local(tmp_path):
 
 
 def upload(files, local, url):
-    files.pipe({f"{url}/{p.relative_to(local)}": p.read_bytes() for p in local.glob("*/*")})
+    files.pipe({f"{url}/{p.parent.name}/{p.name}": p.read_bytes() for p in local.glob("*/*")})
 
 
 def replace_one(local):

@@ -1,6 +1,7 @@
 """Ctrl-C at every point of an epoch at which Python can deliver it."""
 
 import gc
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -14,7 +15,8 @@ from tests.loaders import Samples, eventually, worker_threads
 from threadloader import DataLoader
 from threadloader.engine.interrupts import run_uninterrupted
 
-_WATCHED = ("threadloader/engine", "threadloader/epochs/iterator", "threading.py", "weakref.py")
+_OURS = map(os.path.normpath, ["threadloader/engine", "threadloader/epochs/iterator"])
+_WATCHED = (*_OURS, "threading.py", "weakref.py")
 
 
 def interrupt(function, point):

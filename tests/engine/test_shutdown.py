@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -20,6 +21,9 @@ from tests.loaders import Samples, Shards, eventually, start_script, worker_thre
 from tests.pictures import make_folder, train_recipe
 from threadloader import DataLoader
 from threadloader.batches.host import HostMemory
+
+WINDOWS = sys.platform == "win32"
+INTERRUPTED = 0xC000013A if WINDOWS else -signal.SIGINT
 
 SCRIPT = """
     import atexit, os, signal, threading, time, torch
@@ -47,6 +51,8 @@ SCRIPT = """
     batches = iter(DataLoader(Stuck(), num_workers=2))
     next(batches), stuck.wait()
     os.write(1, b"ready")
+    if os.name == "nt" and {ending!r} != "pass":  # no other process can send it one there
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
     {ending}
 """
 
@@ -66,12 +72,12 @@ def test_a_stuck_worker_neither_hangs_nor_aborts_the_exit(hang, ending, finalisi
     process = start_script(SCRIPT.format(hang=hang, ending=ending, finalising=finalising))
     try:
         assert os.read(process.stdout.fileno(), 5) == b"ready"  # a buffer would take more
-        if ending != "pass":
+        if ending != "pass" and not WINDOWS:
             process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)
     finally:
         process.kill()
-    assert process.returncode == (0 if ending == "pass" else -signal.SIGINT), errors
+    assert process.returncode == (0 if ending == "pass" else INTERRUPTED), errors
     assert output == "handlers ran\n"
 
 
@@ -120,7 +126,8 @@ def test_many_short_epochs_with_breaks_and_errors_leave_nothing_behind(tmp_path)
         del loaders
         gc.collect()
         assert eventually(lambda: not worker_threads())
-        return threading.active_count(), process.num_fds(), len(gc.get_objects())
+        handles = process.num_handles() if WINDOWS else process.num_fds()
+        return threading.active_count(), handles, len(gc.get_objects())
 
     before, after = churn(100), churn(400)
     assert after[:2] == before[:2] and after[2] - before[2] < 300

@@ -8,7 +8,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from tests.loaders import Samples
+from tests.loaders import Samples, needs_posix
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader
 from threadloader.engine.jobs import Times
@@ -61,6 +61,7 @@ def test_verdicts_on_a_shared_node(cpu, queued, stages, pace, words):
     assert words in stats.verdict and (stats.bound_by == "decoding") == ("core" in words)
 
 
+@needs_posix
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's figures")
 def test_workers_that_share_one_core_are_said_to_wait_for_it():
     core, data = min(os.sched_getaffinity(0)), bytes(8 << 20)

@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from tests.loaders import Samples, forked_loader
+from tests.loaders import Samples, forked_loader, needs_posix
 from threadloader import DataLoader
 from threadloader.isolation import forking
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+pytestmark = [needs_posix, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
 
 def fork(target):

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import threadloader
-from tests.loaders import Samples, assert_same, forked_loader, seed_everything
+from tests.loaders import Samples, assert_same, forked_loader, needs_posix, seed_everything
 from tests.pictures import (
     RESIZE_SLACK,
     assert_same_pixels,
@@ -190,11 +190,12 @@ def truncate(path):
     os.truncate(path, os.path.getsize(path) - 20)
 
 
+ON_OPENING_A_FOLDER = PermissionError if os.name == "nt" else IsADirectoryError
 DAMAGE = {
     "missing": (os.remove, FileNotFoundError),
     "empty": (lambda path: os.truncate(path, 0), UnidentifiedImageError),
     "truncated": (truncate, OSError),
-    "folder": (lambda path: os.remove(path) or os.mkdir(path), IsADirectoryError),
+    "folder": (lambda path: os.remove(path) or os.mkdir(path), ON_OPENING_A_FOLDER),
 }
 
 
@@ -229,6 +230,7 @@ def test_other_errors_name_the_sample_too(folder):
     assert "0000.jpg (index 0)" in caught.value.__notes__[0]
 
 
+@needs_posix
 def test_a_timeout_names_the_file_that_hangs(tmp_path):
     dataset = ImageFolder(make_folder(tmp_path), eval_recipe(v1))
     path = dataset.samples[6][0]

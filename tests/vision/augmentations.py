@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import AutoAugmentPolicy, InterpolationMode
 
-from tests.vision.recipes import level, margin, step
+from tests.vision.recipes import level, margin, padding_modes, step
 
 NEAREST, BILINEAR, BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 
@@ -48,7 +48,7 @@ def pad(fill=fills, margin=margin):
         "Pad",
         padding=margin | st.tuples(margin, margin) | st.tuples(*[margin] * 4),
         fill=fill,
-        padding_mode=st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
+        padding_mode=padding_modes,
     )
 
 

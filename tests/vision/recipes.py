@@ -1,5 +1,6 @@
 """Strategies for transforms, as (name, settings) pairs that any library can build."""
 
+import numpy as np
 import torch
 from hypothesis import strategies as st
 from torchvision.transforms import InterpolationMode
@@ -11,6 +12,9 @@ resized = size.filter(lambda size: (size if isinstance(size, int) else size[1]) 
 filters = st.sampled_from(
     [InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
 )
+# Before release 2, numpy breaks the pattern of a mirrored border that is wider than the image.
+MIRRORED = ["reflect", "symmetric"] if int(np.__version__.split(".")[0]) >= 2 else []
+padding_modes = st.sampled_from(["constant", "edge", *MIRRORED])
 margin = st.integers(0, 12)
 level = st.integers(0, 255)
 
@@ -26,7 +30,7 @@ def random_crop(fill):
         padding=st.none() | margin | st.tuples(margin, margin) | st.tuples(*[margin] * 4),
         pad_if_needed=st.just(True),
         fill=fill,
-        padding_mode=st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
+        padding_mode=padding_modes,
     )
 
 

@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from tests.caching.loading import assert_unchanged, settle, watch_reads
-from tests.loaders import assert_same
+from tests.loaders import assert_same, needs_posix
 from tests.pictures import encode, eval_recipe, make_folder, picture, train_recipe
 from threadloader import DataLoader
 from threadloader.caching.store import ENTRY_BYTES
@@ -121,7 +121,9 @@ def test_on_slow_storage_it_keeps_bytes_where_pixels_do_not_fit(tmp_path, monkey
     assert sizes[0] > 180_000  # what the bytes leave goes to pixels
 
 
-@pytest.mark.parametrize("how", ["overwritten", "renamed", "at once", "linked"])
+@pytest.mark.parametrize(
+    "how", ["overwritten", "renamed", "at once", pytest.param("linked", marks=needs_posix)]
+)
 def test_a_replaced_file_is_noticed(tmp_path, how):
     path = alike(tmp_path, 3, format="BMP") / "a/0.jpg"
     times = path.stat().st_atime_ns, path.stat().st_mtime_ns

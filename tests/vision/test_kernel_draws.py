@@ -148,7 +148,7 @@ def test_resize_and_center_crop_give_torchvisions_pixels(library, moves, width, 
     libraries,
     st.tuples(*[st.integers(1, 7)] * 4),
     st.none() | st.tuples(*[st.integers(0, 2)] * 4),
-    st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
+    recipes.padding_modes,
 )
 def test_pad_if_needed_reaches_exactly_torchvisions_crops(library, sizes, padding, border):
     crop = library.RandomCrop(sizes[2:], padding, True, (9, 80, 200), border)
