@@ -212,3 +212,19 @@ def test_look_up_takes_buffers_that_fit_at_any_alignment_and_no_others():
             else:
                 with pytest.raises(ValueError):
                     kernel._kernel.look_up(levels, table, out)
+
+
+def test_files_of_any_name_and_expected_size(tmp_path):
+    (tmp_path / "a").write_bytes(data := bytes(range(200)))
+    parts = ["a", "/", "\0", "ä", "\udc80", "\ud800", "a" * 5000]
+    for rng in rounds(300):
+        name = "".join(parts[each] for each in rng.integers(0, len(parts), rng.integers(3)))
+        path, size = f"{tmp_path}/{name}", int(rng.choice([0, 199, 200, 201, 1 << 20]))
+        is_file = name in ("a", "/a")
+        assert [bool(each) for each in kernel.stat_files((path, None))] == [is_file, False]
+        if "\0" in name or "\ud800" in name:
+            with pytest.raises(ValueError):
+                kernel.read_whole_file(path, size)
+        else:
+            expected = data if is_file and size == len(data) else None
+            assert kernel.read_whole_file(path, size)[0] == expected
