@@ -119,7 +119,10 @@ def _load_tiff(file: Any) -> Any:
     """A compressed TIFF goes to libtiff, and not through `ImageFile.load`."""
     if not (local.cache and file.tile and file.use_load_libtiff):
         return None
-    return load_by_pillow(file, "TIFF", type(file).load)
+    stream, access = file.fp, load_by_pillow(file, "TIFF", type(file).load)
+    if not getattr(stream, "closed", True):
+        file.fp = stream  # which libtiff's route keeps, and an old Pillow needs for the next page
+    return access
 
 
 class _CachedDecoder:
