@@ -19,6 +19,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from threadloader import DataLoader
 
+ON_OPENING_A_FOLDER = PermissionError if os.name == "nt" else IsADirectoryError
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, links, pipes or limits")
 
 

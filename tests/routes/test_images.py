@@ -14,7 +14,14 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import threadloader
-from tests.loaders import Samples, assert_same, forked_loader, needs_posix, seed_everything
+from tests.loaders import (
+    ON_OPENING_A_FOLDER,
+    Samples,
+    assert_same,
+    forked_loader,
+    needs_posix,
+    seed_everything,
+)
 from tests.pictures import (
     RESIZE_SLACK,
     assert_same_pixels,
@@ -190,7 +197,6 @@ def truncate(path):
     os.truncate(path, os.path.getsize(path) - 20)
 
 
-ON_OPENING_A_FOLDER = PermissionError if os.name == "nt" else IsADirectoryError
 DAMAGE = {
     "missing": (os.remove, FileNotFoundError),
     "empty": (lambda path: os.truncate(path, 0), UnidentifiedImageError),

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.loaders import ON_OPENING_A_FOLDER
 from tests.pictures import encode, picture, pillow_decode
 from tests.vision.rendering import assemble, needs_kernel, render
 from threadloader.vision import kernel
@@ -26,7 +27,7 @@ def test_each_failure_is_named_and_spares_its_neighbours(tmp_path):
     bad = {
         1: (str(tmp_path / "absent"), FileNotFoundError, "No such file"),
         2: (str(tmp_path / "empty"), OSError, "empty"),
-        3: (str(tmp_path), IsADirectoryError, "directory"),
+        3: (str(tmp_path), ON_OPENING_A_FOLDER, "directory" if os.name == "posix" else "denied"),
         5: ("nul\0byte", OSError, "null"),
         6: (good[:-200], OSError, "truncated"),
         7: (encode(picture(9, 9)), ValueError, "larger than the image"),

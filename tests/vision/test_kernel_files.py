@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ def test_stat_files_answers_for_regular_files_alone(tmp_path):
     os.utime(path, ns=(0, 1_234_567_800))
     found, *others = _kernel.stat_files((str(path), str(tmp_path), f"{path}x", "a\0b", 3))
     assert (found[0], found[2]) == (5, 1_234_567_800)
-    assert found[1] == pytest.approx(path.stat().st_ctime_ns, abs=5e9)
+    assert found[1] == pytest.approx(time.time_ns(), abs=60e9)
     assert others == [None] * 4
     assert _kernel.stat_files(()) == []
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
-_HAS_PSS = Path("/proc/self/smaps_rollup").exists()
+_HAS_PSS = sys.platform == "linux" and Path("/proc/self/smaps_rollup").exists()  # Wine shows it too
 MEMORY_MEASURE = "PSS without mapped files" if _HAS_PSS else "RSS, which counts shared pages twice"
 
 # A process can end, or close a descriptor, between being listed and being read.
