@@ -2,7 +2,7 @@
 
 It starts SeaweedFS (`weed` must be on the PATH) and a delaying relay, both on loopback. A real
 bucket's server takes none of the loader's CPU time, so the relay answers a repeated request from
-memory unless --pass-on is given.
+memory unless --pass-on is given. The row for local files shows what the cores can decode.
 """
 
 import argparse
@@ -30,11 +30,13 @@ def run_relay(endpoint: str, args: argparse.Namespace, pipe) -> None:
     pipe.recv()
 
 
-def photos(folder: Path | None) -> list[bytes]:
-    with tempfile.TemporaryDirectory() as generated:
-        if folder is None:
-            write_photos(folder := Path(generated), OBJECTS)
-        return [Path(path).read_bytes() for path, _ in ImageFolder(folder).samples[:OBJECTS]]
+def photos(folder: Path | None, scratch: Path) -> ImageFolder:
+    if folder is None:
+        (folder := scratch / "photos").mkdir()
+        write_photos(folder, OBJECTS)
+    dataset = ImageFolder(folder, train_recipe(transforms, 224))
+    dataset.samples = dataset.samples[:OBJECTS]
+    return dataset
 
 
 def rate(dataset: ImageFolder, workers: int) -> tuple[float, float]:
@@ -53,26 +55,27 @@ def main() -> int:
     parser.add_argument("--pass-on", action="store_true", help="the server answers every request")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    files = photos(args.folder)
     with tempfile.TemporaryDirectory() as folder, s3.seaweedfs(Path(folder)) as endpoint:
+        local = photos(args.folder, Path(folder))
+        files = [Path(path).read_bytes() for path, _ in local.samples]
         os.environ.update(s3.environment(endpoint))
         context = get_context("fork")
         ours, theirs = context.Pipe()
         # In a process of its own, so that it does not share the loader's GIL.
         context.Process(target=run_relay, args=(endpoint, args, theirs), daemon=True).start()
-        s3.make_bucket(endpoint, "data")
+        (client := s3.client(endpoint)).mkdir("data")
         objects = {f"data/{at % 8}/{at}.jpg": each for at, each in enumerate(files)}
-        s3.client(endpoint).pipe(objects, batch_size=8)
-        recipe, options = train_recipe(transforms, 224), s3.options(ours.recv())
-        dataset = ImageFolder("s3://data", recipe, storage_options=options)
+        client.pipe(objects)
+        dataset = ImageFolder("s3://data", local.transform, storage_options=s3.options(ours.recv()))
         rate(dataset, 4)  # fills the relay's memory
-        rounds = [(rate(dataset, 1), rate(dataset, 32)) for _ in range(ROUNDS)]
+        rounds = [(rate(dataset, 1), rate(dataset, 32), rate(local, 32)) for _ in range(ROUNDS)]
     rows = []
-    for workers, results in zip((1, 32), zip(*rounds, strict=True), strict=True):
+    names = "S3, 1 worker", "S3, 32 workers", "local files, 32 workers"
+    for name, results in zip(names, zip(*rounds, strict=True), strict=True):
         speed, cpu = map(statistics.median, zip(*results, strict=True))
-        rows.append([str(workers), f"{speed:.0f}", f"{cpu * 1000:.2f} ms"])
-    low, ratio, high = sorted(many[0] / one[0] for one, many in rounds)
-    print(table(["workers", "images/s", "CPU an image"], rows))
+        rows.append([name, f"{speed:.0f}", f"{cpu * 1000:.2f} ms"])
+    low, ratio, high = sorted(many[0] / one[0] for one, many, _ in rounds)
+    print(table(["", "images/s", "CPU an image"], rows))
     size = statistics.mean(map(len, files)) / 1000
     print(f"\n{ratio:.1f} ({low:.1f}-{high:.1f}) times the rate, on files of {size:.0f} KB\n")
     print(describe_machine())

@@ -39,5 +39,5 @@ def s3_endpoint(tmp_path_factory):
     with s3.seaweedfs(tmp_path_factory.mktemp("s3")) as endpoint, pytest.MonkeyPatch.context() as m:
         for name, value in s3.environment(endpoint).items():
             m.setenv(name, value)
-        s3.make_bucket(endpoint, "data")
+        s3.client(endpoint).mkdir("data")
         yield endpoint

@@ -38,13 +38,9 @@ def options(endpoint, **more):
 def client(endpoint):
     import s3fs
 
-    return s3fs.S3FileSystem(**options(endpoint), skip_instance_cache=True)
-
-
-def make_bucket(endpoint, name):
-    """Uploads that race to be a bucket's first fail, and their retries take many seconds."""
-    (files := client(endpoint)).mkdir(name)
-    files.pipe_file(f"{name}/first", b".")
+    files = s3fs.S3FileSystem(**options(endpoint), skip_instance_cache=True)
+    files.batch_size = 1  # a young server fails uploads that overlap, and retries take seconds
+    return files
 
 
 def _free_ports(count):
