@@ -43,7 +43,7 @@ DATASETS = {
     "ImageFolder": whole_batches(),
     "ColorJitter": whole_batches(transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)),
     "RandAugment": whole_batches(transforms.RandAugment()),
-    "own_mnist": lambda folder, scratch: Digits(),
+    "own_mnist": lambda folder, scratch: Digits(12_000),
 }
 MOST_MICROSECONDS = {
     **dict.fromkeys(["own_dataset", "folder_subclass", "hugging_face"], 200),
