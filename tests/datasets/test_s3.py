@@ -20,7 +20,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import ReadOnlyCredentials
 
-from threadloader.datasets.s3 import Pattern
+from threadloader.datasets.s3 import Template
 
 OBJECTS = {name: uuid.uuid4().bytes * 999 for name in ("first", "a b+é%20#~[1]*", "x/y", "last")}
 
@@ -30,11 +30,11 @@ OBJECTS = {name: uuid.uuid4().bytes * 999 for name in ("first", "a b+é%20#~[1]*
 def test_the_signature_is_botocores(key, token, pays):
     credentials = ReadOnlyCredentials(s3.KEY, s3.SECRET, token)
     headers = {"host": "127.0.0.1:9"} | ({"x-amz-request-payer": "requester"} if pays else {})
-    pattern = Pattern("http://127.0.0.1:9", "/data/", headers, credentials, "eu-west-1", "s3")
-    path = pattern.request(key).split()[1].decode()
-    expected = AWSRequest("GET", pattern.origin + path, headers)
+    template = Template("http://127.0.0.1:9", "/data/", headers, credentials, "eu-west-1", "s3")
+    path = template.request(key).split()[1].decode()
+    expected = AWSRequest("GET", template.origin + path, headers)
     S3SigV4Auth(credentials, "s3", "eu-west-1").add_auth(expected)
-    ours = pattern.signed(path, expected.headers["x-amz-date"])
+    ours = template.signed(path, expected.headers["x-amz-date"])
     assert ours == {name.lower(): value for name, value in expected.headers.items()}
 
 

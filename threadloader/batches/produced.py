@@ -30,7 +30,10 @@ class Produced(NamedTuple):
 
 
 def mark_produced(batch: Any) -> Any:
-    """For the worker that made `batch`. Returns it as `Produced` if it holds CUDA tensors."""
+    """Records an event behind the worker's CUDA work, and wraps the batch as `Produced`.
+
+    A batch with no CUDA tensor is returned as it is.
+    """
     tensors: list[torch.Tensor] = []
     _collect(batch, _OBJECT_DEPTH, set(), tensors)
     if not tensors:
@@ -64,7 +67,7 @@ def _collect(node: Any, depth: int, seen: set[int], found: list[torch.Tensor]) -
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """record_stream takes only tensors that have one storage."""
+    """Returns the dense tensors that make up a tensor, since record_stream takes no others."""
     if tensor.is_nested:
         offsets = [tensor.offsets()] if tensor.layout is torch.jagged else []  # type: ignore[attr-defined]
         return [tensor.values(), *offsets]

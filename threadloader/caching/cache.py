@@ -23,7 +23,10 @@ _SECONDS_A_FILE, _SECONDS_A_BYTE = 1e-3, 1e-8
 
 
 class Cache:
-    """Thread-safe. The counts behind its choices may lose an update, which does no harm."""
+    """A bounded, thread-safe map from files to their bytes or pixels.
+
+    The counts behind its choices may lose an update, which does no harm.
+    """
 
     def __init__(self, bound: int = 0) -> None:
         self.bound = bound
@@ -40,16 +43,19 @@ class Cache:
 
     @property
     def used(self) -> int:
-        """Bytes, with the index."""
+        """The bytes in use, including the index."""
         return 0 if (store := self._store) is None else store.used
 
     @property
     def is_full(self) -> bool:
-        """Whether offering it another file is a waste of time."""
+        """Whether it has so little room that further files need not be offered."""
         return self._refusals >= _REFUSALS_WHEN_FULL
 
     def begin_epoch(self, files: int, recipe: object) -> None:
-        """`files` is 0 if their number is unknown. Another `recipe` outdates every entry."""
+        """Prepares for an epoch over that many files.
+
+        `files` is 0 if their number is unknown. Another `recipe` outdates every entry.
+        """
         if recipe != self._recipe:
             self.clear()
         self._files, self._recipe = files, recipe
@@ -57,7 +63,7 @@ class Cache:
         self._open()
 
     def clear(self) -> None:
-        """The memory goes back to the system once no worker is reading it."""
+        """Drops every entry. The memory returns to the system once no worker is reading it."""
         with self._lock:
             if self._store is not None:
                 self._old_memory = weakref.ref(self._store.memory)
@@ -71,7 +77,10 @@ class Cache:
             self.clear()
 
     def _open(self) -> Store | None:
-        """None while the old memory is still in use: the two together could pass the bound."""
+        """Returns the store, which is allocated at first use.
+
+        None while a cleared store is still in use: the two together could pass the bound.
+        """
         with self._lock:
             if self._store is None and self._old_memory() is None:
                 try:
@@ -112,7 +121,7 @@ class Cache:
         return None
 
     def listing(self, folder: str, make: Callable[[], np.ndarray]) -> np.ndarray:
-        """What `make` gives, which is called once an epoch for each folder."""
+        """Returns a folder's listing, for which `make` is called once an epoch."""
         listings = self._listings
         if folder not in listings:
             with self._listing_locks.setdefault(folder, threading.Lock()):
@@ -135,13 +144,16 @@ class Cache:
         return median_low(self._slowness.copy() or [0.0])
 
     def bytes_save_more(self, file_bytes: int, pixel_bytes: int) -> bool:
-        """Whether the file itself spares more time for each byte kept than its pixels do."""
+        """Whether keeping the file's bytes saves more time per byte than keeping its pixels."""
         read = self.slowness
         return read > 1 and read * pixel_bytes > (read + 1) * file_bytes
 
     def choose(self, sizes: Sequence[int]) -> int:
-        """Picks among forms of one file, from that which saves most to that which saves most for
-        its bytes: the first that leaves room for the last form of every file still to come."""
+        """Returns the index of the form in which to keep a file.
+
+        `sizes` runs from the form that saves most time to the one that saves most per byte. The
+        choice is the first that leaves room for the last form of every file still to come.
+        """
         self._choices += 1
         self._least_bytes += sizes[-1] + ENTRY_BYTES
         store = self._store

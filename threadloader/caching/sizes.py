@@ -18,7 +18,7 @@ _EXPECTED = 'cache must be None, a number of bytes, or a size such as "8GB" or "
 
 
 def check_size(size: object) -> int | None:
-    """The bytes that the argument `cache` stands for. None if it turns the cache off."""
+    """Returns the argument `cache` in bytes, or None if it turns the cache off."""
     if size is None or size is False:
         return None
     if isinstance(size, bool) or not isinstance(size, str | Real):
@@ -42,14 +42,14 @@ def check_size(size: object) -> int | None:
 
 
 def format_size(count: float) -> str:
-    """Rounded up, in a form that `check_size` reads."""
+    """Formats a number of bytes, rounded up, as text that `check_size` accepts."""
     power = min(max(len(str(int(count))) - 1, 0) // 3, 4)
     tenths = math.ceil(10 * count / 1000**power)
     return f"{tenths / 10:g}{' KMGT'[power].strip()}B"
 
 
 def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
-    """The most memory that this process may use, and what says so."""
+    """Returns the most memory that this process may use, and the source of that limit."""
     return min([*_fixed_limits(root), *_resource_limits()])
 
 

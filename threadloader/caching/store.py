@@ -18,7 +18,7 @@ Shape = tuple[int, ...]  # (bytes,) of a file, or (height, width, channels) of p
 
 
 class Label(NamedTuple):
-    """What an entry was made from."""
+    """Identifies the version of the file that an entry was made from."""
 
     stamp: int  # the hash of the file's size, times and inode; 0 if those prove nothing
     digest: bytes  # of its contents
@@ -35,7 +35,10 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """Thread-safe. Memory is written once and never reused, so readers need no lock."""
+    """A thread-safe, append-only store of arrays.
+
+    Memory is written once and never reused, so readers need no lock.
+    """
 
     def __init__(self, bound: int) -> None:
         self.memory = np.empty(bound, np.uint8)  # the system backs a page when it is first written
@@ -75,7 +78,7 @@ class Store:
     def add(
         self, key: int, label: Label, shape: Shape, write: Callable[[np.ndarray], object]
     ) -> np.ndarray | None:
-        """Has `write` fill a new entry, which no thread finds before. None if it does not fit."""
+        """Has `write` fill a new entry, and only then publishes it. None if it does not fit."""
         size = math.prod(shape)
         with self._lock:
             if size > self.room:

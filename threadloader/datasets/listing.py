@@ -17,7 +17,7 @@ Folders = Iterable[tuple[str, list[str]]]  # each one's path with the final sepa
 
 
 class LocalTree:
-    """Scans folders as they are asked for."""
+    """A local folder tree, scanned folder by folder on demand."""
 
     def __init__(self, root: str) -> None:
         self.root = root.removeprefix("file://")
@@ -38,7 +38,7 @@ class LocalTree:
 
 
 class RemoteTree:
-    """Answers from one listing of everything, since each request is slow."""
+    """A remote folder tree, from one listing of everything, since each request is slow."""
 
     def __init__(self, storage: Storage) -> None:
         self.root, self._prefix = storage.name, storage.prefix

@@ -2,7 +2,7 @@
 
 s3fs builds each request anew on one event loop, which holds the GIL three times as long as a photo
 takes to decode. Even botocore's signer with http.client takes as long as the photo. So a request of
-s3fs's serves as the pattern for the next ones, with its endpoint, region and credentials. Whatever
+s3fs's serves as the template for the next ones, with its endpoint, region and credentials. Whatever
 does not succeed at once is left to s3fs, with its retries and its errors.
 """
 
@@ -31,8 +31,8 @@ _CHECKSUMS = getattr(httpchecksum, "_CHECKSUM_CLS", {"crc32": httpchecksum.Crc32
 Connection = tuple[socket.socket, BinaryIO]
 
 
-class Pattern(NamedTuple):
-    """A bucket's GET request, less the object's key."""
+class Template(NamedTuple):
+    """The template of a bucket's GET request: all but the object's key."""
 
     origin: str
     folder: str  # what comes before the key in the URL's path
@@ -67,10 +67,10 @@ class Pattern(NamedTuple):
 
 
 class _Channel:
-    """Sends requests on one pattern for a while. Its connections outlast an epoch's threads."""
+    """A pool of connections for requests from one template. It outlasts an epoch."""
 
-    def __init__(self, pattern: Pattern, config: Any, tls: ssl.SSLContext | None) -> None:
-        self._pattern, self._config, self._tls = pattern, config, tls
+    def __init__(self, template: Template, config: Any, tls: ssl.SSLContext | None) -> None:
+        self._template, self._config, self._tls = template, config, tls
         self.ends, self.has_failed = time.monotonic() + _PATTERN_SECONDS, False
         self._idle: deque[Connection] = deque()
         weakref.finalize(self, _close, self._idle)
@@ -82,7 +82,7 @@ class _Channel:
         with suppress(OSError, KeyError, ValueError), ExitStack() as closing:
             link, answers = self._connection()
             closing.push(link), closing.push(answers)
-            link.sendall(self._pattern.request(key))
+            link.sendall(self._template.request(key))
             status = answers.readline()
             if status.startswith(b"HTTP/1.1 404 "):  # says nothing about the other objects
                 return None
@@ -101,7 +101,7 @@ class _Channel:
     def _connection(self) -> Connection:
         with suppress(IndexError):
             return self._idle.pop()
-        url = urlsplit(self._pattern.origin)
+        url = urlsplit(self._template.origin)
         address = url.hostname, url.port or (443 if self._tls else 80)
         link = socket.create_connection(address, self._config.connect_timeout)
         link.settimeout(self._config.read_timeout)
@@ -119,7 +119,7 @@ class S3Reader:
 
     def __init__(self, files: Any) -> None:
         self._files, self._client = files, files.s3
-        self._patterns: dict[str, Pattern] = {}  # of s3fs's latest request, by bucket
+        self._templates: dict[str, Template] = {}  # of s3fs's latest request, by bucket
         self._channels: dict[str, _Channel] = {}
         self._client.meta.events.register_last("before-sign.s3.GetObject", self._learn)
 
@@ -136,19 +136,19 @@ class S3Reader:
         return body
 
     def _open_channel(self, bucket: str) -> None:
-        """Opens none if s3fs is set to connect, or to pace its requests, in a way of its own."""
-        pattern, config = self._patterns.pop(bucket), self._client.meta.config
+        """Opens a channel, unless s3fs is set to connect or to pace its requests in its own way."""
+        template, config = self._templates.pop(bucket), self._client.meta.config
         # aiobotocore keeps a session for each proxy, so there is none under this key if it has one.
         tls = self._client._endpoint.http_session._sessions[None].connector._ssl
         if config.retries["mode"] == "adaptive" or {*config.connector_args} - {"keepalive_timeout"}:
             return
-        if pattern.origin.startswith("http://"):
-            self._channels[bucket] = _Channel(pattern, config, None)
+        if template.origin.startswith("http://"):
+            self._channels[bucket] = _Channel(template, config, None)
         elif isinstance(tls, ssl.SSLContext):
-            self._channels[bucket] = _Channel(pattern, config, tls)
+            self._channels[bucket] = _Channel(template, config, tls)
 
     async def _learn(self, request: Any, request_signer: Any, **signing: Any) -> None:
-        """botocore calls this for each request of s3fs's. An unusual one gives no pattern."""
+        """botocore calls this for each request of s3fs's. An unusual one gives no template."""
         with suppress(AttributeError, KeyError):
             target, version = request.context["input_params"], signing["signature_version"]
             url, key = urlsplit(request.url), _quoted(target["Key"])
@@ -164,8 +164,8 @@ class S3Reader:
             headers = {name: value for name, value in given.items() if name.startswith("x-amz-")}
             headers["host"] = url.netloc
             origin, folder = f"{url.scheme}://{url.netloc}", url.path.removesuffix(key)
-            pattern = Pattern(origin, folder, headers, credentials, region, service)
-            self._patterns[target["Bucket"]] = pattern
+            template = Template(origin, folder, headers, credentials, region, service)
+            self._templates[target["Bucket"]] = template
 
 
 reader_for = cache(S3Reader)  # fsspec's file systems are equal if their options and process are

@@ -19,7 +19,7 @@ _UNMARKED = 0
 
 
 class RemoteFiles:
-    """Lists each folder once an epoch, which takes one request for a thousand objects."""
+    """The cache's source of remote files. Their versions come from one listing an epoch."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
@@ -48,7 +48,7 @@ class RemoteFiles:
         return 0, time_ns(), 0, 0  # as if it had just changed, so its contents decide
 
     def _list(self, folder: str) -> np.ndarray:
-        """Two rows: the hashes of the names, sorted, and those of their marks."""
+        """Lists a folder as two rows: the names' hashes, sorted, and their versions' hashes."""
         found = []
         with suppress(OSError):  # then each download says what is wrong
             found = self._storage.entries(folder)

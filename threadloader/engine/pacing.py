@@ -40,20 +40,24 @@ class _Measurement:
     loop_cpu: float = 0.0
 
     def could_be_gil_bound(self) -> bool:
-        """About one core is in use, and the workers are a real part of that. Waiting on storage
-        uses less, and native code on several workers uses more."""
+        """Whether about one core is in use, with the workers a real part of that.
+
+        Waiting on storage uses less, and native code on several workers uses more.
+        """
         workers, loop = self.worker_cpu / self.seconds, self.loop_cpu / self.seconds
         return 0.25 <= workers <= 1.5 and workers + loop >= 0.75
 
 
 def _shows_contention(usage: Usage) -> bool:
-    """Threads block all the time, and yet do not fill two cores."""
+    """Whether threads block all the time and yet do not fill two cores."""
     blocks_often = usage.sleeps > _CONTENDED_SLEEPS * usage.seconds
     return blocks_often and usage.cpu_seconds < 1.75 * usage.seconds
 
 
 class Pacer:
-    """Measures one pace after another until one is clearly worse, keeps the fastest for a while,
+    """Searches for the pace, the number of workers that may run at once, that is fastest.
+
+    It measures one pace after another until one is clearly worse, keeps the fastest for a while,
     and starts again.
 
     A search descends from all workers by halves. Once the threads are seen to contend, it climbs
@@ -71,7 +75,7 @@ class Pacer:
         self._start_search()
 
     def probed(self, usage: Usage) -> None:
-        """Takes what the process did at PROBE_PACE, while the training thread slept."""
+        """Takes the process's usage at PROBE_PACE, measured while the training thread slept."""
         self.wants_probe = False
         if usage.seconds < _CONTENDED_SECONDS:  # starting threads blocks often too
             return
@@ -101,7 +105,9 @@ class Pacer:
             self._try(self.workers, self.window)
 
     def _try(self, pace: int, unmeasured: int) -> None:
-        """The first `unmeasured` batches do not count, since they were begun at another pace."""
+        """Starts to measure a pace. The first `unmeasured` batches began at another, and do not
+        count.
+        """
         self.pace, self._to_ignore = pace, unmeasured
         self._trial, self._measured = _Measurement(), _Measurement()
 
@@ -118,7 +124,10 @@ class Pacer:
         return self.pace
 
     def _raises_alarm(self, usage: Usage) -> bool:
-        """Contention can begin at any time, since threads that share one core have none."""
+        """Whether contention has appeared, which starts a search.
+
+        Contention can begin at any time, since threads that share one core have none.
+        """
         is_climbing = self._climbs and self._hold_seconds <= 0
         if is_climbing or self.pace == ON_DEMAND or self._alarms_left <= 0:
             return False
@@ -143,7 +152,7 @@ class Pacer:
             self._decide()
 
     def _go_on(self) -> None:
-        """Tries the next pace, if that is worth it."""
+        """Moves the search to the next pace, or ends it."""
         is_close = self._times[self.pace] < self._give_up_time()
         if self._climbs:
             # One worker is about as fast as ON_DEMAND, so noise must not hide the gain of two.
@@ -158,7 +167,7 @@ class Pacer:
         self._decide()
 
     def _has_fallen_behind(self) -> bool:
-        """Allows for the batches that are partly made."""
+        """Whether this pace is already clearly slower, allowing for partly made batches."""
         under_way, noise = (self.pace, 0.0) if self._climbs else (self.workers, _SPAN_SECONDS)
         allowed = (self._trial.batches + under_way) * self._give_up_time() + noise
         return self._trial.seconds > allowed

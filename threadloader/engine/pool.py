@@ -291,7 +291,7 @@ class Pool:
 
 
 def _sleep_on(wakeups: SimpleQueue[object], seconds: float | None) -> bool:
-    """Returns False if the time ran out."""
+    """Waits for the next notification. Returns False if the time ran out."""
     try:
         wakeups.get(timeout=seconds)
     except Empty:

@@ -146,7 +146,10 @@ class Counters:
         return cpu + (busy * queued / sampled if sampled else 0.0)
 
     def _wait_for_cores(self) -> bool:
-        """Workers also block on one that has lost its core while it holds the GIL."""
+        """Whether the workers are mostly short of cores.
+
+        Workers also block on one that has lost its core while it holds the GIL.
+        """
         busy, cpu, runnable = self.workers.busy, self.workers.cpu, self._runnable()
         if runnable >= 0.7 * busy:
             return runnable - cpu > 0.25 * busy

@@ -12,7 +12,7 @@ from ..isolation.generators import keeping_global_states
 from ..isolation.streams import derive_seed
 from ..routes.base import Route
 from ..routes.choice import RouteChoice, choose_route
-from ..routes.following import make_route
+from ..routes.dataset_edits import make_route
 from ..routes.records import Epoch
 from ..routes.stream import state_between_epochs
 from ..settings import Settings
@@ -20,10 +20,10 @@ from .control import EpochControl, SeedRanks
 from .order import Order, draw_base_seed
 from .position import Position, rank_and_world_size
 from .prefetcher import END, Prefetcher
+from .setup_warnings import warn_of_peek, warn_of_setup
 from .sharded_order import ShardedOrder, shard_sampler_of
 from .state import STRICT_ADVICE, fit_to_group, start_again
 from .timer import LoopTimer
-from .traps import warn_of_peek, warn_of_traps
 from .workers import DatasetState, WorkerGroup
 
 
@@ -92,7 +92,7 @@ class ThreadIterator(_BaseDataLoaderIter):
         choice = choose_route(settings)
         ranks = self._control.seed_ranks or SeedRanks(rank, rank)
         order = self._new_order(settings, rank, ranks.order, first)
-        warn_of_traps(settings, order, self._history)
+        warn_of_setup(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
         epoch = self._seed_epoch(settings, order.position, ranks.samples)
         route = make_route(choice, epoch)

@@ -17,7 +17,10 @@ Runs = list[list[int]]  # the start and stop of each run of places, in order and
 
 @dataclass(frozen=True)
 class Layout:
-    """The fields are the saved format, described in docs/checkpoints.md."""
+    """How an epoch is cut into batches and dealt to ranks.
+
+    The fields are the saved format, described in docs/checkpoints.md.
+    """
 
     # "shard", "distributed" and "plain" are one order of the whole dataset for all ranks. "own" is
     # any other sampler's, for this rank alone. Of "batches" and "stream" the samples are unknown.
@@ -37,7 +40,7 @@ class Layout:
         return self.kind in ("shard", "distributed", "plain")
 
     def shares(self, done: int) -> Shares | None:
-        """The steps that are left after `done` places. None if the length is unknown."""
+        """Deals what is left after `done` positions to the ranks. None if the length is unknown."""
         if self.length is None:
             return None
         left, ranks = max(self.length - done, 0), self.ranks
@@ -138,7 +141,7 @@ def move(position: Position, old: Layout, new: Layout) -> Position:
 
 
 def _done(position: Position, layout: Layout) -> Runs:
-    """The places that all ranks together have delivered."""
+    """Returns the positions in the global order that the ranks have delivered between them."""
     if layout.kind == "shard":
         shares = layout.shares(position.done[0][1] if position.done else 0)
         assert shares is not None

@@ -133,7 +133,7 @@ class Prefetcher:
             self._last_check()
 
     def _is_in_inference_mode(self) -> bool:
-        """It must be left, since what is made now belongs to batches that come later."""
+        """Whether the loop is in inference mode, which jobs for later batches must leave."""
         return torch.is_inference_mode_enabled() and self._settings.threaded
 
     def _fill(self, depth: int) -> None:

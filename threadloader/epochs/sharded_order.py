@@ -16,7 +16,7 @@ def shard_sampler_of(settings: Settings) -> ShardSampler:
 
 
 class ShardedOrder(Order):
-    """Follows from one key, so it resumes at any place without going through the earlier ones."""
+    """An order that follows from one key, so it resumes anywhere without a replay."""
 
     def __init__(self, settings: Settings, position: Position) -> None:
         super().__init__(settings, position, rank=0)
@@ -25,7 +25,7 @@ class ShardedOrder(Order):
         position.ranks = self.shares.ranks
 
     def record_start(self) -> None:
-        """The key is all that a resume needs."""
+        """Records nothing: the key is all that a resume needs."""
 
     def start(self, indices: Iterator[Any], batches_to_skip: int) -> None:
         self.position.order_key = unseeded_key(self.position.epoch)

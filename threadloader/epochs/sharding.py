@@ -19,7 +19,9 @@ def _has_group() -> bool:
 
 
 class Shares(NamedTuple):
-    """Deals the places from `start` to `stop` to the ranks, a run of neighbours to each in turn.
+    """Divides the positions from `start` to `stop` of the global order into ranks' batches.
+
+    At each step every rank in turn gets a run of consecutive positions.
 
     So after any step, the ranks together have had everything up to one place.
     """
@@ -48,7 +50,10 @@ class Shares(NamedTuple):
         return range(self._start_of(batch), self._start_of(batch + 1))
 
     def _start_of(self, batch: int) -> int:
-        """The last step is shared out evenly, or the last two if it has too few samples."""
+        """Returns the position at which a rank's batch starts.
+
+        The last step is shared out evenly, or the last two if it has too few samples.
+        """
         batches = self.steps * self.ranks
         full = batches if self.drop_last else max(batches - self.ranks, 0)
         if full and not self.drop_last and self._after(full) < self.ranks:
@@ -64,7 +69,7 @@ class Shares(NamedTuple):
 
 
 class ShardSampler(data.DistributedSampler[int]):
-    """This rank's indices. Lightning leaves a DistributedSampler alone, and so it is one."""
+    """This rank's indices. It is a DistributedSampler so that Lightning leaves it alone."""
 
     def __init__(self, dataset: Any, shuffle: bool, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.shuffle = dataset, shuffle
@@ -101,7 +106,7 @@ class ShardSampler(data.DistributedSampler[int]):
 
 
 class ShardBatchSampler(data.BatchSampler):
-    """Has BatchSampler's arguments, since Lightning rebuilds it with those."""
+    """This rank's batches. It has BatchSampler's arguments, by which Lightning rebuilds it."""
 
     sampler: ShardSampler
 
@@ -113,7 +118,7 @@ class ShardBatchSampler(data.BatchSampler):
 
     @property
     def num_processes(self) -> int:
-        """For Accelerate's `total_batch_size`."""
+        """The world size, under the name that Accelerate's `total_batch_size` reads."""
         return self.sampler.num_replicas
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -124,7 +129,7 @@ class ShardBatchSampler(data.BatchSampler):
 
 
 def unseeded_key(epoch: int) -> int:
-    """What ranks shuffle with when they have no seed in common."""
+    """Returns the key for shuffling when the ranks have no seed in common."""
     return derive_seed("shard", epoch)
 
 

@@ -12,7 +12,7 @@ _log = logging.getLogger("threadloader")
 
 
 class SkipTracker:
-    """Follows one epoch. `skipped` is the loader's, so that a sample is logged once in a run."""
+    """Counts one epoch's skipped samples. `skipped` is the loader's, so each is logged once."""
 
     def __init__(self, skipped: dict[str, Skipped], resumed: bool) -> None:
         self._skipped = skipped

@@ -29,7 +29,7 @@ class _Saved(NamedTuple):
 
 @contextmanager
 def automatic_resume() -> Iterator[None]:
-    """Implies `strict=False`, which the user has no way to pass where a framework loads a state."""
+    """Makes `strict=False` the default while a framework loads a state for the user."""
     token = _automatic.set(True)
     try:
         yield
@@ -102,7 +102,7 @@ def fit_to_group(settings: Settings, history: History) -> None:
 
 
 def _moved(position: Position, old: Layout, new: Layout) -> Position | None:
-    """None if a sharded epoch has no step left, as `drop_last` may have it."""
+    """Returns the position in the new layout, or None if `drop_last` leaves no step."""
     position = move(position, old, new)
     return None if new.kind == "shard" and position.delivered == new.steps() else position
 
@@ -118,7 +118,7 @@ def start_again(settings: Settings, history: History, position: Position, why: s
 
 
 def _read(state: object, names: list[str]) -> _Saved:
-    """Version 1 lacks `layout`, and the fields of a position that have defaults."""
+    """Reads a state of any version. Version 1 lacks `layout`, and the fields that have defaults."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(
             "this is not the state_dict() of a threadloader.DataLoader: it has no version"

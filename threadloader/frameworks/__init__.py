@@ -1,1 +1,1 @@
-"""Patches that keep threads, options and resuming intact under Lightning and Accelerate."""
+"""Patches that keep threads, options and resuming intact under Lightning, Accelerate and Opacus."""

@@ -33,11 +33,14 @@ _SHARDING = ("get_sampler", "SeedableRandomSampler", "BatchSamplerShard", "Itera
 
 
 class AccelerateHook:
-    """Covers a loader that was built before Accelerate was imported."""
+    """Applies the patches late, for a loader that was built before Accelerate was imported."""
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` reads this just before it rebuilds a loader, and calls no hook."""
+        """Applies the patches when it is read.
+
+        `Accelerator.prepare` reads this just before it rebuilds a loader, and calls no hook.
+        """
         patch_accelerate()
         prepare = getattr(sys.modules.get(_MODULE), "prepare_data_loader", None)
         is_unpatched = prepare is not None and not hasattr(prepare, "__wrapped__")
@@ -182,7 +185,10 @@ def _keep_skipping(loader: Loader, count: int) -> None:
 
 
 def _seed_ranks(source: Loader, loader: Loader, device_mesh: object) -> SeedRanks | None:
-    """Accelerate has all ranks go through one sequence, of which each keeps its share."""
+    """Returns the ranks that go into the seeds.
+
+    Accelerate has all ranks go through one sequence, of which each keeps its share.
+    """
     for sampler in (loader.sampler, loader.batch_sampler):
         if isinstance(sampler, sys.modules[_MODULE].BatchSamplerShard):
             return SeedRanks(order=0, samples=sampler.process_index)
@@ -214,7 +220,10 @@ def _set_epoch(run: Original, loader: Loader, arguments: Arguments) -> Any:
 
 
 def _fetch_batches(run: Original, loader: Loader, arguments: Arguments) -> Any:
-    """The dispatcher reads one batch ahead for each rank, which the state must not count."""
+    """Keeps the dispatcher's read-ahead out of the state.
+
+    The dispatcher reads one batch ahead for each rank, which the state must not count.
+    """
     state = loader.state_dict()
     fetched = run()
     arguments["self"].dl_state_dict = state
@@ -222,7 +231,7 @@ def _fetch_batches(run: Original, loader: Loader, arguments: Arguments) -> Any:
 
 
 def _load_state_dict(original: Original, adapter: Any, state_dict: Any, **options: Any) -> None:
-    """Lets `strict=` through."""
+    """Accelerate's `load_state_dict`, with our `strict=` passed on."""
     if options and isinstance(loader := _loader_in(adapter), ControlledLoader):
         loader.load_state_dict(state_dict, **options)
     else:
@@ -237,7 +246,10 @@ def _load_state(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _gather_for_metrics(
     original: Original, accelerator: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """Under shard=True the last batches differ in size, and hold no repeated sample to cut off."""
+    """Gathers the ranks' results, whatever their sizes.
+
+    Under shard=True the last batches differ in size, and hold no repeated sample to cut off.
+    """
     loader = _loader_in(accelerator.gradient_state.active_dataloader)
     if not (isinstance(loader, ControlledLoader) and Settings.of(loader).shard):
         return original(accelerator, input_data, use_gather_object)

@@ -16,7 +16,7 @@ class ControlledLoader(data.DataLoader[T_co]):
 
     @cached_property
     def _epoch_control(self) -> EpochControl:
-        """Made at first use, since a subclass's constructor may skip ours."""
+        """The loader's EpochControl. Made at first use, as a subclass may skip our constructor."""
         return EpochControl()
 
     def _with_arguments_of(self, template: data.DataLoader[Any]) -> "ControlledLoader[Any]":

@@ -24,7 +24,10 @@ _patched: set[str] = set()  # the names of the functions
 
 
 class OpacusHook:
-    """Tells of a rebuilding that no patch covers. Each copies `multiprocessing_context`."""
+    """Warns when Opacus rebuilds a loader in a way that no patch covers.
+
+    Every such rebuilding reads `multiprocessing_context`, which is how it is noticed.
+    """
 
     @property
     def multiprocessing_context(self) -> Any:

@@ -29,8 +29,11 @@ def install() -> AbstractContextManager[object]:
 
 
 def _warning_of_processes(start: Any) -> Any:
-    """A subclass with an iterator of its own, such as torchdata's, still derives it from torch's
-    base. Its state_dict() or other extras live in that iterator, so ours cannot take its place."""
+    """Makes torch's base iterator warn when a loader starts processes after all.
+
+    A subclass with an iterator of its own, such as torchdata's, still derives it from torch's base.
+    Its state_dict() or other extras live in that iterator, so ours cannot take its place.
+    """
     start = inspect.unwrap(start)
 
     @wraps(start)

@@ -125,7 +125,10 @@ class _Parser:
         return None
 
     def _variables(self, step: Any, start: Any) -> Access | None:
-        """From Python 3.13 on, one instruction may load or store two local variables."""
+        """Begins an Access for each variable that an instruction loads or stores.
+
+        From Python 3.13 on, one instruction may load or store two local variables.
+        """
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
         access = None

@@ -43,7 +43,10 @@ def private_cache(shared: Any, function: Any, copy_result: Callable[[Any], Any])
 
 
 def _may_differ_by_worker(function: Any) -> bool:
-    """Judged by the names that it and the user's functions that it calls mention."""
+    """Whether a cached function may give each worker another result.
+
+    This is judged by the names that it mentions, and the user's functions that it calls.
+    """
     queue = wrapped_functions(function)
     if not queue or queue[0].__code__.co_varnames[:1] == ("self",):  # each has its own `self`
         return True

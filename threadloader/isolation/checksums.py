@@ -47,7 +47,7 @@ def pieces_of(value: Any) -> tuple[int, Callable[[int], Any]]:
 
 
 def full_checksum(piece: Any) -> int | None:
-    """Covers everything that the piece holds. None if it is changing right now."""
+    """Checksums all that the piece holds. None if it is changing right now."""
     sink = _Checksum()
     try:
         _Describer(sink, pickle.HIGHEST_PROTOCOL).dump(piece)
@@ -64,7 +64,7 @@ class _Checksum:
 
 
 class _Describer(pickle.Pickler):
-    """Walks built-in containers at C speed, and never runs an object's own pickling code."""
+    """Serialises data for a checksum, at C speed and without running objects' pickling code."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -92,7 +92,10 @@ def _no_items(value: Any) -> tuple[()]:
 
 
 def spot_checksum(value: Any, depth: int) -> Any:
-    """Covers a few dozen evenly spaced items, `depth` objects of each, or some hundred numbers."""
+    """Checksums a sample of the data.
+
+    That is a few dozen evenly spaced items, `depth` objects of each, or some hundred numbers.
+    """
     try:
         mark, items = _look_at(value, _SAMPLED_VALUES)
         return mark, [list(islice(_marks_within(item), depth)) for item in items]
@@ -109,7 +112,7 @@ def _marks_within(item: Any) -> Iterator[Any]:
 
 
 def _look_at(value: Any, most_values: int) -> tuple[Any, list[Any]]:
-    """What `value` itself shows, and some of the things in it."""
+    """Returns a summary of `value` itself, and some of the objects in it."""
     kind = type(value)
     if kind in (int, float, str, bool):
         return hash(value), []  # unlike a NaN itself, its hash stays equal

@@ -50,7 +50,7 @@ class _Gate:
                 self._changed.notify_all()
 
     def pause(self) -> None:
-        """A point between two samples, at which a busy worker lets a fork go ahead."""
+        """Lets a waiting fork go ahead. A busy worker calls it between two samples."""
         if threading.get_ident() in self._busy:
             self.__enter__()
 

@@ -431,7 +431,7 @@ class CopyPlan:
 
 
 def _is_own_c_buffer(value: Any) -> bool:
-    """False for multiprocessing's shared arrays, which do not own their memory."""
+    """Whether it is a ctypes object that owns its memory, unlike multiprocessing's arrays."""
     return issubclass(type(value), ctypes.Array | ctypes.Structure) and bool(value._b_needsfree_)
 
 

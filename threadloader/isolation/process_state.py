@@ -190,7 +190,10 @@ def _show_warning(message: Any) -> None:
 
 
 def _get_event_loop(policy: Any) -> Any:
-    """asyncio makes a loop on demand for the main thread alone, which a forked worker is."""
+    """Returns the thread's event loop, and makes one on a worker that has none.
+
+    asyncio makes a loop on demand for the main thread alone, which a forked worker is.
+    """
     assert current.overrides is not None
     is_worker = not hasattr(threading.current_thread(), "started_by_worker")
     if is_worker and policy._local._loop is None and not policy._local._set_called:

@@ -28,7 +28,7 @@ class ThreadRandomState(np.random.RandomState):
 
 
 class ThreadRandom(random.Random):
-    """A proxy for `random._inst`, which networkx draws from, that does likewise."""
+    """A proxy for `random._inst`, which networkx draws from, that forwards to the worker's own."""
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(current.streams.python if current.streams else _HIDDEN_RANDOM[0], name)

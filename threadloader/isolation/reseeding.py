@@ -48,7 +48,7 @@ class Reseeder:
             reseed(generator, derive_seed(seed, label))
 
     def adopt(self, plan: CopyPlan, unseeded_only: bool) -> None:
-        """Takes on the generators that worker_init_fn has made."""
+        """Adds the generators that worker_init_fn has made."""
         for generator, path in zip(plan.generators, plan.generator_paths, strict=True):
             if id(generator) not in self._eager and (not unseeded_only or _is_unseeded(generator)):
                 self._eager[id(generator)] = (
@@ -97,7 +97,10 @@ class Reseeder:
 
 
 class _SeedsArguments(TorchFunctionMode):
-    """torch's operators use a generator without looking up any attribute of it, so this does."""
+    """A torch mode that seeds a generator when it is passed to an operator.
+
+    Operators use a generator without looking up any attribute, which is how others are noticed.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         lazy, kwargs = _lazy_class(torch.Generator), kwargs or {}

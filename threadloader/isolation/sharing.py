@@ -91,7 +91,7 @@ class SharingPolicy:
         if (
             is_user_class(kind)
             and not issubclass(kind, kinds.CONTAINERS)
-            and _is_reporter(value, uses)
+            and _is_locked_or_write_only(value, uses)
         ):
             return False
         if (parts := _uses_by_part(value, uses)) is not None:
@@ -167,8 +167,8 @@ def _may_be_filled_unseen(value: Any, effect: Effect, edits_in_place: bool) -> b
     return is_small and edits_in_place and bool(effect & Effect.ESCAPE)
 
 
-def _is_reporter(value: Any, uses: list[Use]) -> bool:
-    """Whether an object of the user's takes its lock, or never gives a worker anything back."""
+def _is_locked_or_write_only(value: Any, uses: list[Use]) -> bool:
+    """Whether a user's object guards itself with a lock, or is only written to."""
     methods = [_member(type(value), use)[1] for use in uses]
     if locks := {name for name, held in kinds.attributes_of(value) if kinds.is_lock(held)}:
         called = [each for each in methods if is_user_function(each)]

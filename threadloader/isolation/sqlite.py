@@ -8,14 +8,17 @@ _EXTENSIONS = ("function_list", "collation_list")
 
 
 class Recipe(NamedTuple):
-    """What it takes to open an equivalent connection."""
+    """The settings with which to open an equivalent connection."""
 
     files: dict[str, str]  # by schema name; "" for one that has to be copied from memory
     detect_types: int
 
 
 def recipe_for(connection: sqlite3.Connection) -> Recipe | None:
-    """None if it is closed, or has what no other connection can be given, such as functions."""
+    """Reads a connection's settings.
+
+    None if it is closed, or has what no other connection can be given, such as functions.
+    """
     try:
         with closing(sqlite3.connect(":memory:")) as plain:
             if any(
@@ -37,7 +40,7 @@ def recipe_for(connection: sqlite3.Connection) -> Recipe | None:
 
 
 def reopen(original: sqlite3.Connection, recipe: Recipe) -> sqlite3.Connection:
-    """It is opened here and used on the worker, so sqlite's check of the thread is off."""
+    """Opens a connection for a worker, with sqlite's check of the thread turned off."""
     connection = sqlite3.Connection.__new__(type(original))
     sqlite3.Connection.__init__(
         connection,
@@ -103,7 +106,7 @@ def _names(connection: sqlite3.Connection, query: str) -> set[str]:
 
 
 def _detected_types(connection: sqlite3.Connection) -> int:
-    """A connection does not tell its `detect_types`, so this tries both kinds out."""
+    """Finds a connection's `detect_types` by trying both kinds, since sqlite does not tell."""
     found = 0
     with closing(sqlite3.Cursor(connection)) as cursor:
         if cursor.execute('select 1 as "a [b]"').description[0][0] == "a":

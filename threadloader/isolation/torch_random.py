@@ -27,7 +27,10 @@ def draw(operator: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor
 
 
 def route_torch_operators() -> None:
-    """Every draw on the CPU ends in one of a few dozen operators that take a generator."""
+    """Makes torch's random operators on the CPU use the worker's generator.
+
+    Every draw on the CPU ends in one of a few dozen operators that take a generator.
+    """
     everything, aten = Library("_", "IMPL"), Library("aten", "IMPL")
     _libraries.extend([everything, aten])
     everything.fallback(fallthrough_kernel, DISPATCH_KEY_NAME)

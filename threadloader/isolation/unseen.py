@@ -36,7 +36,7 @@ class UnseenCode:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For a worker's thread. It leaves a debugger or a coverage tool in place."""
+        """Traces the worker's calls within the block, unless a debugger or coverage tool does."""
         repeats, passed = 0, set[int]()
 
         def on_call(frame: types.FrameType, *_: object) -> None:

@@ -142,14 +142,14 @@ def significant_accesses(code: types.CodeType) -> list[Access]:
 
 
 def _feeds_itself(access: Access, store: Access) -> bool:
-    """The read in `counts[key] = counts.get(key, 0) + 1` or `peak = max(peak, size)`."""
+    """Whether a read only feeds a write to the same place, as in `peak = max(peak, size)`."""
     target = store.path[:-1] if store.path[-1].startswith("[") else store.path
     return access.action is Action.READ and access.path[: len(target)] == target
 
 
 @lru_cache(maxsize=4096)
 def may_edit_in_place(code: types.CodeType) -> bool:
-    """False only if the code changes nothing but `self` and the containers that it has made."""
+    """Whether the code may change anything but `self` and the containers that it made."""
     accesses = accesses_in(code)
     made = {each.path[0] for each in accesses if each.action is Action.INITIALISE}
     made -= {each.path[0] for each in accesses if _is_local_store(each)}

@@ -106,7 +106,7 @@ class Variables:
         return before != (len(self._scanned), len(self._classes), len(self._all))
 
     def _add_module(self, module: Any) -> None:
-        """Takes `anything.name` for this module's, as is done for class attributes."""
+        """Scans a module, matching `anything.name` to its globals as for class attributes."""
         for name in self._mentioned & vars(module).keys():
             variable = self._global(vars(module), name)
             variable.module = module
@@ -246,7 +246,7 @@ class Variables:
                 inner.uses.append(use._replace(steps=use.steps[1:]))
 
     def _note_attributes(self, use: Use) -> None:
-        """`anything.name` may be a class attribute, so those are matched by name."""
+        """Records each `anything.name`, to be matched with class attributes by name."""
         path = use.access.path
         for position, name in enumerate(use.steps):
             rest = use.steps[position + 1 :]
@@ -267,7 +267,7 @@ class Variables:
             variable.uses.append(use._replace(steps=()))
 
     def _scan_library(self, function: types.FunctionType) -> None:
-        """A library's own state is its affair, but it may hold a tokenizer or a transform."""
+        """Looks in a library's variables for a tokenizer or a transform, and leaves the rest."""
         found = [self._global(function.__globals__, name) for name in _foreign_globals(function)]
         may_copy = _may_hold_state(function.__globals__.get("__name__"))
         for variable in [*found, *self._captured(function).values()]:
@@ -286,7 +286,7 @@ class Variables:
         return [_UNKNOWN_USE] if not uses and callable(variable.value) else uses
 
     def _may_reach(self, use: Use, variable: Variable) -> bool:
-        """False for `self.name` in a method of an unrelated class."""
+        """Whether a use can mean this class's attribute. `self.name` in another class cannot."""
         owner = self._owners.get(use.function)
         if owner is None or use.access.path[:2] != ("self", variable.name):
             return True

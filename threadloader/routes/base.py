@@ -36,13 +36,13 @@ class Route:
         self._memory = SampleMemory()
 
     def prepare_cache(self) -> None:
-        """Call once an epoch, for the first of the routes that it may come to use."""
+        """Starts the cache's epoch. Called once, on the epoch's first route."""
         if cache := self.epoch.cache:
             limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
             cache.begin_epoch(self.settings.dataset_length, (self.cached_form(), limits))
 
     def cached_form(self) -> object:
-        """Stays equal for as long as the entries that this route has cached are of use to it."""
+        """A key for what this route puts in the cache. When it changes, the entries are dropped."""
         return None
 
     def begin(self, worker: Worker) -> None:
@@ -77,7 +77,9 @@ class Route:
         return run
 
     def _may_skip(self, error: Exception) -> bool:
-        """Running out of memory is not the sample's fault."""
+        """Whether `on_error="skip"` covers the error. Running out of memory is not a sample's
+        fault.
+        """
         return self.settings.on_error == "skip" and not isinstance(error, MemoryError)
 
     def _skip_or_raise(self, offset: int, index: Any, error: Exception) -> Failure:
@@ -86,5 +88,5 @@ class Route:
         return Failure(offset, index, self.catalog.path_of(index), error)
 
     def _reserve_staging(self) -> Staging | None:
-        """Without workers a batch may share memory with the dataset, as in torch."""
+        """Reserves a batch's memory. None without workers: it may then share the dataset's."""
         return self.epoch.delivery.reserve() if self.settings.threaded else None

@@ -44,7 +44,10 @@ Fill = Callable[[Worker, object, Batch], Filled]  # writes some rows of the imag
 
 
 class BatchedRoute(Route):
-    """A subclass's `work` finds the targets, and passes them to `_plan` with its fills."""
+    """A route on which the kernel writes whole batches.
+
+    A subclass's `work` finds the targets, and passes them to `_plan` with its fills.
+    """
 
     def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
         super().__init__(epoch, catalog)
@@ -97,7 +100,7 @@ class BatchedRoute(Route):
         return failures, progress
 
     def _copy_target(self, target: Any) -> Any:
-        """The user's code may edit a target, and workers share those of a large dataset."""
+        """Copies a target, which workers may share and the user's code may edit."""
         if not self.settings.threaded:
             return target
         return target.clone() if isinstance(target, torch.Tensor) else copy.deepcopy(target)

@@ -33,7 +33,7 @@ class _Estimate(NamedTuple):
 
 
 def describe_cache(settings: Settings, choice: RouteChoice, report: Report, cache: Cache) -> str:
-    """`report` is what became of the images in the latest epoch."""
+    """Returns the lines about the cache. `report` counts the latest epoch's images."""
     in_batches = issubclass(choice.route, ImagesRoute)
     if settings.cache and not (in_batches or settings.defers_images):
         return 'it stays empty, since native=False and isolation="none" leave Pillow as it is'
@@ -55,7 +55,7 @@ def describe_cache(settings: Settings, choice: RouteChoice, report: Report, cach
 
 
 def _judge_epoch(report: Report) -> _Estimate | None:
-    """For a dataset's own code, which only an epoch may run."""
+    """Estimates the gain from the latest epoch, for a dataset whose code cannot be tried here."""
     if not (report[PIXEL_BYTES] and report[SAMPLES]):
         return None
     gain = report[SECONDS] / max(report[SECONDS] - report[DECODE_SECONDS], report[SECONDS] / 100)
@@ -82,7 +82,10 @@ def _try_files(catalog: Catalog, count: int) -> _Estimate | None:
 def _try_file(
     inner: InnerDataset, path: str, position: int, cache: Cache
 ) -> list[tuple[int, float, float]]:
-    """The bytes kept, and the seconds without and with them. Empty if it cannot be cached."""
+    """Returns a file's cached size, and its load times without and with the cache.
+
+    The result is empty if it cannot be cached.
+    """
     writer, files = inner.writer, inner.files
     out = np.ones((1, *writer.format[0]), writer.table.raw.dtype)
 

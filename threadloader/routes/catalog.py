@@ -49,7 +49,7 @@ class _StageCache:
 
 
 class _Parts:
-    """What a catalog has found so far. It is apart from that, so that the two make no cycle."""
+    """The inner datasets that a catalog has found so far. A class of its own, to avoid a cycle."""
 
     def __init__(self, recognise: Callable[[Any], InnerDataset], lazy: bool) -> None:
         self.inner: list[InnerDataset] = []

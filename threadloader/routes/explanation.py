@@ -13,7 +13,7 @@ _MOST_NAMED = 3
 
 
 def explain(settings: Settings, report: Report, cache: Cache) -> str:
-    """`report` is what became of the images in the latest epoch."""
+    """Describes the route and gives advice. `report` counts the latest epoch's images."""
     choice = choose_route(settings)
     is_native = choice.native_catalog and choice.route is not NativeSamplesRoute
     decoded = [f"{count:,} by {name}" for name, count in _tally(report, DECODED)]

@@ -21,10 +21,10 @@ from ..datasets.versions import RemoteFiles, download
 from ..vision import kernel
 from ..vision.batch import BatchWriter
 from ..vision.cached_files import DISK, Files
+from ..vision.compose import run_exactly
 from ..vision.decoding import Options
-from ..vision.exact import run_exactly
 from ..vision.image import open_image
-from ..vision.pipeline import AsWritten, Stage, as_written, describe
+from ..vision.pipeline import AsWritten, Stage, describe, to_pil_or_tensor
 from ..vision.replaced import is_replacement
 from .records import name_sample
 
@@ -100,7 +100,7 @@ class InnerDataset:
         name = name_sample(outer_index, source if self.pixels is None else None)
         source = download(self.storage, source) if self.storage else source
         image = open_image(source, self.options, name)
-        image = as_written(run_exactly([self.dataset.transform], image))
+        image = to_pil_or_tensor(run_exactly([self.dataset.transform], image))
         return image, target if self.target_transform is None else self.target_transform(target)
 
 

@@ -62,7 +62,7 @@ class Loaded:
 
     @property
     def has_batch(self) -> bool:
-        """Also true of an empty batch that the sampler asked for."""
+        """Whether there is a batch to deliver, even an empty one that the sampler asked for."""
         return bool(self.size or not (self.failures or self.stream_ended))
 
 

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 
 def digest(batch: Any, size: int | None) -> list[Entry]:
-    """`size` is the number of samples in the batch, or None without batching."""
+    """Checksums a batch. `size` is its number of samples, or None without batching."""
     return list(_entries(batch, "", None, size, _MOST_DEPTH))
 
 
@@ -70,7 +70,7 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _is_list_of_samples(value: Any, size: int | None) -> bool:
-    """False for `[images, labels]`, even in a batch of two."""
+    """Whether a batch has one item for each sample. `[images, labels]` never has."""
     if not isinstance(value, list | tuple) or len(value) != size:
         return False
     return not any(getattr(item, "shape", ())[:1] == (size,) for item in value)

@@ -133,14 +133,14 @@ def _judge(
 
 
 def _describe(error: Exception) -> str:
-    """The last line of torch's message is the worker's own error."""
+    """Shortens an error to a line. The last line of torch's message is the worker's own error."""
     lines = str(error).strip().splitlines() or [""]
     message = lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {lines[0]}"
     return " ".join([message, *getattr(error, "__notes__", ())])
 
 
 def _first_difference(theirs: Run, ours: Run) -> Difference | None:
-    """Among the batches that came before any error."""
+    """Finds the first difference among the batches that came before any error."""
     for epoch, (expected, got) in enumerate(zip(theirs.digests, ours.digests, strict=False)):
         pairs = zip(expected, got, strict=False)
         if not (theirs.error or ours.error):

@@ -55,7 +55,7 @@ class _RecordingSampler:
 
 
 class Runner:
-    """Each run starts from the program's random states and the sampler's, as they are now."""
+    """Runs copies of a loader, each from the present random states of the program and sampler."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.settings = Settings.of(loader)

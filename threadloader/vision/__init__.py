@@ -1,1 +1,1 @@
-"""Pixels: transforms, their translation into a plan, the decoders and the C kernel."""
+"""Everything about pixels: transforms, deferred images, the decoders and the C kernel."""

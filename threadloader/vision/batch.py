@@ -52,8 +52,11 @@ class Chunk:
 
 
 class BatchWriter:
-    """The kernel draws for the leading geometry, if that gives one size. Python draws for the rest,
-    and adds its instructions to each sample's program."""
+    """Writes transformed images into the rows of a batch.
+
+    The kernel draws for the leading geometry, if that gives one size. Python draws for the rest,
+    and adds its instructions to each sample's program.
+    """
 
     def __init__(
         self, stages: Sequence[Stage], options: decoding.Options, source_size: Size | None
@@ -80,16 +83,16 @@ class BatchWriter:
 
     @cached_property
     def fixed_head(self) -> FixedHead:
-        """What has already run on a source that the cache marks so."""
+        """The deterministic first stages, whose result the cache may hold."""
         return FixedHead([*self._head, *self._rest], self._options)
 
     @property
     def is_one_call(self) -> bool:
-        """Whether Python does nothing per sample."""
+        """Whether a chunk takes one kernel call, with no Python for each sample."""
         return not (self._rest or self.eraser)
 
     def write(self, chunk: Chunk) -> Failures:
-        """Returns the offset and the error of each row that failed."""
+        """Fills a chunk's rows, and returns the offset and the error of each that failed."""
         table = IDENTITY_TABLE if chunk.levels_only else self.table.raw
         channels_last = not chunk.out.flags.c_contiguous
         out = chunk.out.transpose(0, 2, 3, 1) if channels_last else chunk.out
@@ -150,7 +153,7 @@ class BatchWriter:
         table: np.ndarray,
         failures: Failures,
     ) -> None:
-        """For recipes whose draws need the size or the orientation of each file."""
+        """Writes a chunk file by file, for draws that need each one's size or orientation."""
         progress = chunk.progress
         for offset, source in enumerate(chunk.sources):
             progress[Progress.CURRENT], start = offset, perf_counter()
@@ -166,7 +169,7 @@ class BatchWriter:
             progress[Progress.TRANSFORM] += perf_counter() - opened
 
     def _open(self, source: Any, name: str) -> tuple[DeferredImage, Sequence[Stage]]:
-        """The image, and the stages that are yet to run on it."""
+        """Opens a source, and returns the image with the stages that are yet to run on it."""
         if type(source) is not Decoded:
             image = open_image(source, self._options, name)
             is_deferred = type(image) is DeferredImage

@@ -21,13 +21,13 @@ _MOST_FILE_BYTES = 1 << 28
 
 
 class Files(Protocol):
-    """Where files come from."""
+    """A source of files, such as the disk or a bucket, as the cache sees it."""
 
     def versions(self, cache: Cache, paths: Sequence[str]) -> Sequence[Version | None]:
-        """None for a file that must not be cached."""
+        """Returns each file's version, or None for one that must not be cached."""
 
     def read_timed(self, path: str, size: int) -> tuple[bytes | None, float]:
-        """The bytes and the seconds. It may raise, or leave the reading to the caller by None."""
+        """Returns a file's bytes and the seconds spent. None has the caller read it."""
 
 
 class _Disk:
@@ -42,7 +42,7 @@ DISK = _Disk()
 
 
 class Miss(NamedTuple):
-    """A file that had to be read."""
+    """A file that was not in the cache, and has been read."""
 
     data: bytes
     label: Label
@@ -52,7 +52,10 @@ class Miss(NamedTuple):
 def find_or_read(
     cache: Cache, key: int, files: Files, path: str, version: Version
 ) -> Entry | Miss | None:
-    """Trusts an equal version. With another, the contents decide whether the entry still holds."""
+    """Returns the file's entry if that is still valid, or else reads the file.
+
+    An entry is valid if the file's version is unchanged, or failing that its contents.
+    """
     entry, stamp = cache.find(key), hash(version)
     if entry is not None and entry.stamp == stamp:
         return entry

@@ -20,7 +20,7 @@ from .program import INSTRUCTION_BYTES, Opcode, Size, decode
 
 
 class OpenedFile:
-    """One opening of a file on a thread that has a cache."""
+    """The cache's handle on a file that the dataset's code has opened."""
 
     __slots__ = ("_key", "_digest", "_is_hit", "_is_spared", "_file_bytes")
 
@@ -46,7 +46,7 @@ class OpenedFile:
         return None
 
     def count_hit(self) -> None:
-        """Once, however many views are made of it."""
+        """Counts a cache hit, once for the file however many views are made of it."""
         local.report[HITS] += not self._is_hit
         local.report[SPARED] += not self._is_spared
         self._is_hit = self._is_spared = True
@@ -66,7 +66,7 @@ class OpenedFile:
 
 
 class OpenedJpeg(OpenedFile):
-    """One that the kernel is yet to decode."""
+    """An opened JPEG that the kernel is yet to decode."""
 
     __slots__ = ("_size",)
 
@@ -74,10 +74,10 @@ class OpenedJpeg(OpenedFile):
         super().__init__(data, ("kernel", reduced), stream)
         self._size = size
 
-    def shorten(
+    def through_cache(
         self, data: bytes, program: bytes, options: kernel.Options
     ) -> tuple[kernel.Source, bytes]:
-        """Cached pixels and the rest of the program, or else the two as they are."""
+        """Returns cached pixels and the rest of the program, or else its arguments unchanged."""
         if (cache := local.cache) is None:
             return data, program
         if entry := self.find(cache):

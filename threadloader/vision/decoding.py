@@ -56,7 +56,7 @@ def decode(data: bytes, name: str, exif_orientation: bool = False) -> Image.Imag
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """An image that someone else opened, turned as its metadata says."""
+    """Turns an open image as its metadata says."""
     with quiet_pillow():
         image.load()
         return _turn(image, _orientation_of(image))
@@ -81,7 +81,7 @@ def jpeg_turn(data: bytes, name: str) -> tuple[Image.Transpose | None, dict[Any,
 
 
 def channels(data: bytes) -> int:
-    """1 or 3, of a JPEG which the kernel has accepted."""
+    """Returns the number of channels, 1 or 3, of a JPEG that the kernel has accepted."""
     at = 2
     while data[at + 1] not in _STARTS_OF_FRAME:
         at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4])
@@ -89,7 +89,7 @@ def channels(data: bytes) -> int:
 
 
 def identify(data: bytes, name: str) -> str:
-    """The format, such as "JPEG", by content."""
+    """Returns a file's format, such as "JPEG", judged by its contents."""
     with _naming(name), quiet_pillow():
         return _open(data).format or "unknown"
 
@@ -119,7 +119,10 @@ def _open(data: bytes, may_hide_exif: bool = True) -> Image.Image:
 
 
 def _has_too_many_scans(data: bytes) -> bool:
-    """Each scan costs a pass over the whole image, however few bytes it has."""
+    """Whether a JPEG has too many scans to decode.
+
+    Each scan costs a pass over the whole image, however few bytes it has.
+    """
     if data.count(_START_OF_SCAN) <= MAX_SCANS:
         return False
     # Those bytes also occur in metadata and after the image, so follow the markers as libjpeg does.
@@ -163,7 +166,10 @@ def _turn(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _without_orientation(info: dict[Any, Any]) -> dict[Any, Any]:
-    """Keeps a later step from turning the image again. Editing damaged EXIF instead can fail."""
+    """Drops the metadata that holds the orientation, so no later step turns the image again.
+
+    Editing damaged EXIF instead can fail.
+    """
     return {key: value for key, value in info.items() if key not in _HOLDERS_OF_ORIENTATION}
 
 

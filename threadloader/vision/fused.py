@@ -1,4 +1,4 @@
-"""The kernel for people with a Dataset of their own."""
+"""`fuse`: a transform as one native callable, for use in a Dataset of one's own."""
 
 import os
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from . import hooks, kernel
 from .decoding import Options
 from .image import open_image
 from .local import local
-from .pipeline import as_written, describe, make_stages, run
+from .pipeline import describe, make_stages, run, to_pil_or_tensor
 from .transforms.base import Step, Transform
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
@@ -32,7 +32,7 @@ class Fused(Transform):
             value = open_image(image, self._options)
             if kernel.MISSING:
                 return self.transforms[0](value)
-            return as_written(run(self._stages, value))
+            return to_pil_or_tensor(run(self._stages, value))
         if local.defers:
             return self._on_sample(image, others)
         with hooks.deferred_images():
@@ -41,12 +41,15 @@ class Fused(Transform):
             return result
 
     def _on_sample(self, first: Any, others: tuple[Any, ...]) -> Any:
-        """Only the transform knows what to do with masks and boxes, so it runs as written."""
+        """Opens the image in a v2 sample, and gives the sample to the transform itself.
+
+        Only the transform knows what to do with masks and boxes.
+        """
         sample = (first, *others) if others else first
         leaves, layout = tree_flatten(sample)
         image = _image_in(sample, leaves)
         if place := [at for at, leaf in enumerate(leaves) if leaf is image][:1]:
-            leaves[place[0]] = as_written(open_image(image, self._options))
+            leaves[place[0]] = to_pil_or_tensor(open_image(image, self._options))
             sample = tree_unflatten(leaves, layout)
         return self.transforms[0](*sample) if others else self.transforms[0](sample)
 
@@ -58,11 +61,14 @@ class Fused(Transform):
 
 
 class FusedUpright(Fused):
-    """No plain chain: a pipeline that took this apart into its steps would lose the turning."""
+    """A fused transform that first turns the image as its EXIF says.
+
+    It is not a Compose, since a pipeline that took it apart into steps would lose the turning.
+    """
 
 
 def _image_in(sample: Any, leaves: list[Any]) -> Any:
-    """The leaf to open. The others may be strings too, such as a caption or a file's name."""
+    """Finds the image among a sample's leaves. Others may be strings too, such as a caption."""
     opened = [leaf for leaf in leaves if _is_opened_image(leaf)]
     if isinstance(sample, Mapping):
         named = [sample[key] for key in ("image", "img") if key in sample]

@@ -61,12 +61,12 @@ class DeferredImage:
 
     @classmethod
     def of_pixels(cls, pixels: np.ndarray) -> "DeferredImage":
-        """The caller must leave them as they are."""
+        """Wraps an array without copying it. The caller must not change it afterwards."""
         return cls(pixels, (pixels.shape[1], pixels.shape[0]), "RGB" if pixels.ndim == 3 else "L")
 
     @classmethod
     def copy_of(cls, image: Image.Image) -> "DeferredImage":
-        """Of an RGB or grey PIL image that has its pixels. Pillow copies them without the GIL."""
+        """Copies a loaded RGB or grey PIL image, which Pillow does without the GIL."""
         pixels = np.empty((image.height, image.width, 4)[: 2 + (image.mode == "RGB")], np.uint8)
         _core_on(pixels, image.mode).paste(image.im, (0, 0, *image.size))
         return cls.of_pixels(pixels)
@@ -91,7 +91,7 @@ class DeferredImage:
         return image
 
     def copy(self) -> "DeferredImage":
-        """The same pixels, for the caller to give another mode, info or table."""
+        """Returns a copy that shares the pixels, to be given another mode, info or table."""
         return self.then("", b"", count=0)
 
     def convert(self, mode: str) -> "DeferredImage":
@@ -109,7 +109,7 @@ class DeferredImage:
         return self.then("resize", instruction, size)
 
     def point(self, table: bytes) -> "DeferredImage":
-        """`table` has 256 levels for each channel."""
+        """Maps each level through `table`, which has 256 levels for each channel."""
         return self.then("point", encode(Opcode.TABLE) + table * (3 // len(self.mode)))
 
     def blur(self, radius: float, is_gaussian: bool) -> "DeferredImage":
@@ -125,7 +125,7 @@ class DeferredImage:
         return self.then("equalize", encode(Opcode.EQUALIZE))
 
     def enhance(self, code: Opcode, factor: float) -> "DeferredImage":
-        """What the class in ImageEnhance for that opcode gives."""
+        """Applies the ImageEnhance operation that the opcode names."""
         factor = max(min(factor, _MOST_FACTOR), -_MOST_FACTOR)
         return self.then("enhance", encode(code, factor, *LUMA))
 
@@ -143,7 +143,7 @@ class DeferredImage:
         return self.then("warp", encode(Opcode.WARP, *matrix, *size, resample, fill), size)
 
     def with_pixels(self, pixels: np.ndarray) -> "DeferredImage":
-        """What a step outside the kernel has made of this image."""
+        """Returns this image with other pixels, which a step outside the kernel has made."""
         image = DeferredImage.of_pixels(pixels)
         image.info, image.table = self.info, self.table
         return image
@@ -166,7 +166,7 @@ class DeferredImage:
         return max(most, source.nbytes if isinstance(source, np.ndarray) else len(source))
 
     def flatten(self) -> tuple[kernel.Source, bytes]:
-        """The nearest source, and the program that makes this image from it."""
+        """Returns the nearest source, and the program that makes this image from it."""
         image, instructions = self, []
         # In this order, since another thread may give an image a source and drop its parent.
         while (parent := image._parent, source := image.source)[1] is None:
@@ -184,11 +184,11 @@ class DeferredImage:
         return self._render(out, channels_last, table)
 
     def to_array(self) -> np.ndarray:
-        """A new array of shape (H, W, C)."""
+        """Renders into a new array of shape (H, W, C)."""
         return self.render(np.empty((self.height, self.width, len(self.mode)), np.uint8), True)
 
     def to_core(self) -> Any:
-        """The pixels as Pillow holds them."""
+        """Renders into Pillow's own kind of image memory."""
         return _core_on(self.render(self._empty(), True), self.mode).copy()
 
     def to_pil(self) -> Image.Image:
@@ -206,7 +206,7 @@ class DeferredImage:
     def _render(self, out: np.ndarray, channels_last: bool, table: np.ndarray) -> np.ndarray:
         source, program = self.flatten()
         if self.options.opened and type(source) is bytes:
-            source, program = self.options.opened.shorten(source, program, self.options)
+            source, program = self.options.opened.through_cache(source, program, self.options)
         failed = kernel.render((source,), (program,), out[None], channels_last, table, self.options)
         if failed:
             raise failed[0][1]
@@ -219,7 +219,7 @@ class DeferredImage:
             local.recent_bytes += self.source.nbytes
 
     def _note_use(self) -> None:
-        """Lets several views share the work that they have in common."""
+        """Counts a use, so that work which several views have in common is done once."""
         image, report = self, local.report
         while True:
             parent, source = image._parent, image.source

@@ -48,7 +48,7 @@ IDENTITY_TABLE = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
 
 
 class Status(IntEnum):
-    """Mirrors csrc/image.h."""
+    """The kernel's outcome for one image. It mirrors csrc/image.h."""
 
     DONE = 0
     DECLINED = 1
@@ -76,7 +76,7 @@ class Progress(array):
 
 
 class _Thread(threading.local):
-    """Has the progress of this thread's calls that bring none of their own."""
+    """Each thread's Progress, for the calls that bring none of their own."""
 
     def __init__(self) -> None:
         self.progress = Progress()
@@ -86,12 +86,12 @@ _thread = _Thread()
 
 
 def seconds_spent() -> float:
-    """A running total of those calls, which is time without the GIL."""
+    """This thread's total time in the kernel, which is time without the GIL."""
     return _thread.progress[Progress.DECODE] + _thread.progress[Progress.TRANSFORM]
 
 
 def seconds_decoding() -> float:
-    """The part of that total which a cache can spare."""
+    """This thread's total time in decoding, which is what a cache can save."""
     return _thread.progress[Progress.DECODE]
 
 
@@ -102,7 +102,7 @@ def warn_if_missing() -> None:
 
 
 def _pixel_limit() -> float:
-    """Where Pillow refuses an image. At half of this it only warns."""
+    """The number of pixels above which Pillow refuses an image. At half of it, it warns."""
     return 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
 
 

@@ -31,7 +31,7 @@ class _Local(threading.local):
         self.recent: list[ref[Any]] = []  # PIL images that may still be deferred
         self.recent_bytes = 0  # of the sources that they may be holding
         self.older: dict[int, ref[Any]] = {}  # those that were left deferred, by their id
-        self.stages: dict[type, Any] = {}  # see exact.py
+        self.stages: dict[type, Any] = {}  # see compose.py
         self.cache: Cache | None = None  # for the files that this thread opens
         self.latest_read: tuple[bytes | None, str | None, bool] = None, None, False  # and if a hit
 
@@ -41,7 +41,7 @@ local = _Local()
 
 @contextmanager
 def reporting() -> Iterator[Report]:
-    """Collects what becomes of this thread's images meanwhile."""
+    """Within the block, counts what becomes of this thread's images."""
     outer, local.report = local.report, Counter()
     try:
         yield local.report
@@ -51,7 +51,7 @@ def reporting() -> Iterator[Report]:
 
 @contextmanager
 def allocating(empty: Callable[..., np.ndarray]) -> Iterator[None]:
-    """Takes the memory of this thread's tensors from `empty` meanwhile."""
+    """Within the block, this thread's tensors take their memory from `empty`."""
     outer, local.empty = local.empty, empty
     try:
         yield
@@ -71,7 +71,7 @@ def deferring(defers: bool) -> Iterator[None]:
 
 @contextmanager
 def caching(cache: Cache | None) -> Iterator[None]:
-    """Has the files that this thread opens meanwhile go through `cache`."""
+    """Within the block, the files that this thread opens go through `cache`."""
     before, local.cache = local.cache, cache
     try:
         yield

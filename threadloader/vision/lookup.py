@@ -22,7 +22,7 @@ _RAMPS["RGB"] = _RAMPS["L"].convert("RGB")
 
 
 def ramp(mode: str) -> Image.Image:
-    """Two rows of all levels. It is shared, so leave it as it is."""
+    """Returns an image of two rows that hold all 256 levels. It is shared: do not edit it."""
     return _RAMPS[mode]
 
 
@@ -49,7 +49,10 @@ class LookupTable:
     def after(
         cls, step: Step, table: "LookupTable | None", mode: str, keeps_layout: bool
     ) -> "LookupTable | None":
-        """For `step` after `table`, which is None for a PIL image. None if it leaves that one."""
+        """Returns the table for `step` applied after `table`, which is None for a PIL image.
+
+        Returns None if the step leaves a PIL image.
+        """
         try:
             with deferring(False):
                 result = step(ramp(mode) if table is None else table._result.clone())

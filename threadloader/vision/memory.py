@@ -22,7 +22,7 @@ class _Lease(ref):
 
 
 class SampleMemory:
-    """A thread-safe pool. It never holds more than was once in use at the same time."""
+    """A thread-safe pool of arrays. It never holds more than was once in use at one time."""
 
     def __init__(self) -> None:
         self._leases: set[_Lease] = set()

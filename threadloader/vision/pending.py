@@ -51,7 +51,10 @@ class PixelAccess:
 
 
 class _CoreOnDemand:
-    """Without __set__, so an image that has its pixels never comes here."""
+    """The descriptor that renders a pending image when Pillow reads its pixels.
+
+    It has no __set__, so an image that has its pixels never comes here.
+    """
 
     def __get__(self, image: Image.Image | None, owner: type) -> Any:
         if image is None:
@@ -72,7 +75,7 @@ def _make_plain(image: Image.Image) -> Any:
 
 
 def _asker() -> str:
-    """The function of Pillow's that the dataset called."""
+    """Returns the name of the Pillow function through which the dataset asked for pixels."""
     frame, name = sys._getframe(2), "Image.im"
     while frame.f_back and (module := frame.f_globals.get("__name__", "")).startswith("PIL."):
         if frame.f_code.co_name.isidentifier():
@@ -104,12 +107,12 @@ def to_pil(pixels: DeferredImage) -> Image.Image:
 
 
 def is_pillows(value: Any) -> bool:
-    """Whether it is an image whose methods are Pillow's, and so not a subclass of the user's."""
+    """Whether it is an image of one of Pillow's own classes, and not of a user's subclass."""
     return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
 
 
 def access_of(image: Image.Image) -> PixelAccess | None:
-    """None unless the image is pending."""
+    """Returns a pending image's PixelAccess, or None for any other value."""
     names = image.__dict__
     access = None if CORE in names else names.get(_PENDING)
     pixels = access and access.image
@@ -118,7 +121,7 @@ def access_of(image: Image.Image) -> PixelAccess | None:
 
 
 def pixels_of(image: Image.Image, may_copy: bool = True) -> DeferredImage | None:
-    """The image as it is now, or None if the kernel cannot take it.
+    """Returns a PIL image as a DeferredImage, or None if the kernel cannot take it.
 
     A file is loaded first. An image that has its pixels is copied, since it may be edited later.
     """
@@ -135,14 +138,14 @@ def pixels_of(image: Image.Image, may_copy: bool = True) -> DeferredImage | None
 
 
 def note_source(size: int) -> None:
-    """Call for each file or copy of so many bytes that pending images may come to hold."""
+    """Counts the bytes of a file or copy that pending images may keep alive."""
     local.recent_bytes += size
     if local.recent_bytes > _MOST_RECENT_BYTES or len(local.recent) > _MOST_RECENT:
         sweep()
 
 
 def sweep() -> None:
-    """Makes the pixels of the recent images that take less memory that way, as a thumbnail does."""
+    """Renders the recent images that take less memory once rendered, as a thumbnail does."""
     recent, local.recent, local.recent_bytes, older = local.recent, [], 0, local.older
     for image in filter(None, map(ref.__call__, recent)):
         access = access_of(image)
@@ -154,7 +157,7 @@ def sweep() -> None:
 
 
 def make_all_plain() -> None:
-    """Makes the pixels of every pending image of this thread's."""
+    """Renders every pending image of this thread."""
     for image in filter(None, map(ref.__call__, [*local.recent, *local.older.copy().values()])):
         _make_plain(image)
     local.recent, local.recent_bytes = [], 0

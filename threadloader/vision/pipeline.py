@@ -35,8 +35,8 @@ def name_of(step: Step) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
-def as_written(value: Any) -> Any:
-    """What the user's own code expects to get."""
+def to_pil_or_tensor(value: Any) -> Any:
+    """Turns a deferred image into the PIL image or tensor that the user's code expects."""
     if type(value) is not DeferredImage:
         return value
     return pending.to_pil(value) if value.table is None else value.table.render(value)
@@ -49,7 +49,10 @@ class Stage:
     table: LookupTable | None  # what they have been converted with
 
     def __call__(self, value: Any, step: Step) -> Any:
-        """`step` is this stage's own or one with equal settings. It gets any other value."""
+        """Applies the stage to an image that it can take, and `step` to any other value.
+
+        `step` is this stage's own, or one with equal settings.
+        """
         if type(value) is DeferredImage:
             if value.mode == self.mode and value.table is self.table:
                 return self.apply(value)
@@ -60,10 +63,10 @@ class Stage:
                 image.info, image.table = value.info, None
                 result = self.apply(image)
                 return value if result is image else result
-        return step(as_written(value))
+        return step(to_pil_or_tensor(value))
 
     def apply(self, image: DeferredImage) -> Any:
-        """Draws as the step would. Returns `image` itself where the step would return its input."""
+        """Draws as the step would, and applies it. Returns `image` if the step would."""
         raise NotImplementedError
 
     @property
@@ -83,7 +86,7 @@ class AsWritten(Stage):
     reason: str
 
     def __call__(self, value: Any, step: Step) -> Any:
-        return step(as_written(value))
+        return step(to_pil_or_tensor(value))
 
     def describe(self) -> str:
         return f"{name_of(self.step)} ({self.reason})"
@@ -149,7 +152,7 @@ class Erase(Stage):
     drawer: RandomErasing
 
     def apply(self, image: DeferredImage) -> torch.Tensor:
-        tensor = as_written(image)
+        tensor = to_pil_or_tensor(image)
         self.erase_in_place(tensor)
         return tensor
 
@@ -178,7 +181,7 @@ class Branch(Stage):
 
 
 def run(stages: Iterable[Stage], value: Any) -> Any:
-    """The result may still be deferred: see `as_written`."""
+    """Applies the stages. The result may still be deferred: see `to_pil_or_tensor`."""
     for stage in stages:
         value = stage(value, stage.step)
     return value
@@ -213,7 +216,7 @@ def make_stages(
     table: LookupTable | None = None,
     exact: bool = False,
 ) -> list[Stage]:
-    """For the transforms as they are now. See `make_stage` for the other arguments."""
+    """Makes a stage of each step, with its present settings. See `make_stage`."""
     stages: list[Stage] = []
     obstacle = None
     for step in (step for transform in transforms for step in flatten(transform)):
@@ -303,7 +306,10 @@ def _require_kernel_settings(geometry: Geometry, mode: str) -> None:
 
 
 def _require_same_result_on_levels(step: Step, geometry: Geometry, table: LookupTable) -> None:
-    """The kernel moves pixels first and converts them last, whatever order the user wrote."""
+    """Raises NotNative unless the step gives the same result before the conversions.
+
+    The kernel moves pixels first and converts them last, whatever order the user wrote.
+    """
     fill = geometry._fill()
     black_stays_zero = fill == 0 and not table.values[:, 0].any()
     if fill is not None and not (table.is_identity() or black_stays_zero):

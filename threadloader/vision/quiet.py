@@ -20,7 +20,7 @@ class _MatchesWhileQuiet(type):
 
 
 class WhileDecoding(Warning, metaclass=_MatchesWhileQuiet):
-    """To a filter, every warning is of this category while its thread is quiet."""
+    """A warning category that matches every warning, but only on a thread that is quiet."""
 
 
 @contextmanager

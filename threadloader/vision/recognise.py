@@ -183,7 +183,10 @@ def _settings_for(kind: Any, step: Step) -> dict[str, Any]:
 
 
 def _require_usual_menu(step: Any, drawer: automatic.FromMenu) -> None:
-    """People edit these tables to drop an operation, to tame one or to bring their own policy."""
+    """Raises NotNative if an automatic augmentation's operations have been edited.
+
+    People edit these tables to drop an operation, to tame one or to bring their own policy.
+    """
     if isinstance(drawer, automatic.AutoAugment):
         pairs = getattr(step, "_policies" if is_v2(step) else "policies", None)
         if pairs != sub_policies(drawer.policy):
@@ -204,7 +207,10 @@ def _require_usual_menu(step: Any, drawer: automatic.FromMenu) -> None:
 
 
 def _require_unedited(step: Any) -> None:
-    """v2 works from private copies of two settings, which a later edit does not reach."""
+    """Raises NotNative if a v2 transform's settings were edited after it was made.
+
+    v2 works from private copies of two settings, which a later edit does not reach.
+    """
     if hasattr(step, "_log_ratio"):
         if not torch.equal(
             step._log_ratio, torch.tensor(step.ratio, device=step._log_ratio.device).log()

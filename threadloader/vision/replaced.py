@@ -32,7 +32,10 @@ _latest: list[tuple[list[Any], str | None]] = [([], None)]  # what was looked at
 
 
 def is_replacement(value: Any) -> bool:
-    """Goes by where the code is, since `functools.wraps` copies a function's names."""
+    """Whether a function comes from outside the library.
+
+    It goes by the code's file, since `functools.wraps` copies a function's names.
+    """
     home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
     is_function = callable(value) and not isinstance(value, type)
     return is_function and home.partition(".")[0] not in _LIBRARIES

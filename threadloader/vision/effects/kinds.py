@@ -109,7 +109,7 @@ class Warp(Effect):
         return not self.angle and self.scale == 1 and not any(self.shear)
 
     def matrix(self, size: Size) -> Matrix:
-        """Takes a point of the result to its source. Pixel centres lie at halves."""
+        """The matrix that maps a point of the result to its source. Pixel centres lie at halves."""
         turn, shear_x, shear_y = map(math.radians, (self.angle, *self.shear))
         along = math.cos(turn - shear_y) / math.cos(shear_y)
         across = math.sin(turn - shear_y) / math.cos(shear_y)

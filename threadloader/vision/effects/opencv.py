@@ -41,7 +41,10 @@ def apply(effect: kinds.Effect, pixels: np.ndarray) -> np.ndarray:
 
 
 def _in_bands(change: Callable[..., np.ndarray], pixels: np.ndarray, setting: object) -> np.ndarray:
-    """Keeps OpenCV from waking its own threads, which only cost CPU time beside busy workers."""
+    """Applies an operation to bands of rows that are too small for OpenCV to parallelise.
+
+    Its own threads only cost CPU time beside busy workers.
+    """
     rows = max(_BAND_PIXELS // pixels.shape[1], 1)
     bands = [change(pixels[top : top + rows], setting) for top in range(0, len(pixels), rows)]
     return bands[0] if len(bands) == 1 else np.concatenate(bands)
@@ -103,7 +106,10 @@ def _warp(pixels: np.ndarray, warp: kinds.Warp) -> np.ndarray:
 
 @cache
 def samples_finely() -> bool:
-    """Older OpenCV rounds positions to 1/32 of a pixel, which is 4 levels at a hard edge."""
+    """Whether the installed OpenCV warps with exact positions.
+
+    Older OpenCV rounds positions to 1/32 of a pixel, which is 4 levels at a hard edge.
+    """
     edge = np.array([[[0] * 3, [256] * 3]], np.float32)
     return bool(_sample(edge, (1, 0, 1 / 256, 0, 1, 0), cv2.INTER_LINEAR)[0, 0, 0] > 0.5)
 

@@ -49,7 +49,7 @@ def _turn_hue(image: Image.Image, steps: int) -> Image.Image:
 
 
 def warp(image: Any, effect: kinds.Warp) -> Any:
-    """Also takes a DeferredImage, which has the methods that Pillow's `rotate` calls."""
+    """Applies a warp to a PIL image, or to a DeferredImage, which has the same methods."""
     kind = float if image.mode == "F" else int
     levels = levels_of(effect.fill, Image.getmodebands(image.mode), kind)
     fill, how = levels if len(levels) > 1 else levels[0], pillow_filter(effect.interpolation)

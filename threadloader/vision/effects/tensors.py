@@ -131,7 +131,7 @@ def _equalize(plane: Tensor) -> Tensor:
 
 
 def _filter(values: Tensor, weights: Tensor) -> Tensor:
-    """Without padding, so the result is smaller."""
+    """Convolves without padding, so the result is smaller."""
     planes = values.reshape(1, -1, *values.shape[-2:])
     count = planes.shape[1]
     filtered = functional.conv2d(planes, weights.to(values).expand(count, 1, -1, -1), groups=count)

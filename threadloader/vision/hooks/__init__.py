@@ -18,7 +18,7 @@ _NO_IMAGES = (torch.Tensor, str, int, float, bytes, np.generic, type(None))
 
 
 def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
-    """Defers this thread's images meanwhile. Call `finish` before leaving."""
+    """Switches deferred images on for this thread. Call `finish` before leaving."""
     if is_wanted:
         kernel.warn_if_missing()
     if not is_wanted or kernel.MISSING or replaced_function() or not probes.is_exact("pending"):
@@ -35,7 +35,7 @@ def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
 
 
 def finish(result: Any) -> None:
-    """Leaves no pending image in `result`, which is about to leave the thread.
+    """Renders every pending image in `result`, which is about to leave the thread.
 
     One could be anywhere in an object of the user's, so in doubt all get their pixels.
     """

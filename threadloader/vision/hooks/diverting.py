@@ -12,7 +12,7 @@ NONE: Any = object()  # from a shortcut that has done the work, with None for a 
 
 
 def add_shortcut(function: Any, shortcut: Callable[..., Any]) -> None:
-    """`shortcut` takes the same arguments, and returns None to leave the call to the function."""
+    """Makes a function try `shortcut` first, which returns None to decline the call."""
     if is_replacement(function):
         return
     function = inspect.unwrap(function)

@@ -75,7 +75,10 @@ def _load_file(file: Any) -> Any:
 
 
 def _is_smaller_file(stream: Any, size: int) -> bool:
-    """Such a file is better read whole: it allocates all that it is asked for, with the GIL."""
+    """Whether the file is smaller than the read that is asked of it.
+
+    Such a file is better read whole: a read allocates all that it is asked for, with the GIL.
+    """
     is_file = type(stream) is io.BufferedReader and type(stream.raw) is io.FileIO
     return is_file and 0 < os.fstat(stream.fileno()).st_size < size
 
@@ -97,7 +100,7 @@ def _obstacle_to_deferring(file: Any) -> str | None:
 
 
 def _load_with_pillow(file: Any, data: bytes) -> Any:
-    """From the bytes that have been read already."""
+    """Has Pillow decode the bytes that have been read already."""
     stream, copy = file.fp, io.BytesIO(data)
     file.fp = copy
     try:

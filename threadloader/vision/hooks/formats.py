@@ -39,7 +39,7 @@ _Load = Callable[[Any], Any]
 
 
 class _NoDecoder:
-    """Is done at once, and leaves the pixels as they are."""
+    """A Pillow decoder that finishes at once, and leaves the pixels as they are."""
 
     pulls_fd = True
 
@@ -116,7 +116,7 @@ def _load_from(file: Any, raw: np.ndarray) -> Any:
 
 
 def _load_tiff(file: Any) -> Any:
-    """A compressed TIFF goes to libtiff, and not through `ImageFile.load`."""
+    """Loads a compressed TIFF through the cache. It bypasses `ImageFile.load` for libtiff."""
     if not (local.cache and file.tile and file.use_load_libtiff):
         return None
     stream, access = file.fp, load_by_pillow(file, "TIFF", type(file).load)
@@ -161,7 +161,7 @@ def _load_frame(file: Any) -> Any:
 
 @once
 def hook_formats() -> None:
-    """For a thread with a cache. It imports the plugins, which Pillow would do at first need."""
+    """Installs these hooks, and imports the plugins, as Pillow would at first need."""
     Image.register_decoder(_NO_DECODER, _NoDecoder)  # type: ignore[arg-type]
     add_shortcut(importlib.import_module("PIL.TiffImagePlugin").TiffImageFile.load, _load_tiff)
     for plugin, kind, _ in FRAMED_FORMATS.values():

@@ -13,7 +13,7 @@ from .diverting import NONE, add_shortcut
 
 
 def _read_quantization(file: Any, marker: int) -> Any:
-    """The files of a dataset have few different tables between them."""
+    """Parses a quantization segment, memoised: a dataset has few different tables."""
     length = file.fp.read(2)
     for number, table in _tables_in(length + ImageFile._safe_read(file.fp, i16be(length) - 2)):
         file.quantization[number] = table[:]

@@ -198,7 +198,7 @@ def _colour(mode: str, colour: Any) -> Any:
 
 
 def _tobytes(image: Any, *more: Any, **others: Any) -> bytes | None:
-    """numpy, pickle and == all come through here."""
+    """The shortcut for `tobytes`, which numpy, pickle and == all call."""
     pixels = None if more or others else pixels_of(image, may_copy=False)
     return pixels.to_array().tobytes() if pixels else None
 

@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...isolation.patching import once
 from .. import probes
+from ..compose import run_exactly
 from ..effects import kinds
-from ..exact import run_exactly
 from ..local import deferring, local
 from ..lookup import LookupTable, ramp
 from ..pending import derive, pixels_of
-from ..pipeline import as_written
+from ..pipeline import to_pil_or_tensor
 from ..recognise import is_conversion
 from .diverting import NONE, add_shortcut
 
@@ -31,7 +31,7 @@ def _module(name: str) -> Any:
 def _compose(compose: Any, img: Any = None, *more: Any, **others: Any) -> Any:
     if more or others or not isinstance(img, Image.Image):
         return None
-    return _result(as_written(run_exactly(compose.transforms, img)))
+    return _result(to_pil_or_tensor(run_exactly(compose.transforms, img)))
 
 
 def _compose_v2(compose: Any, *inputs: Any, **others: Any) -> Any:
@@ -62,7 +62,10 @@ def _run(steps: Any, sample: Any, spreads: bool) -> Any:
 
 
 def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
-    """Runs the conversions with a ramp in each image's place, and looks the image up in that."""
+    """Runs conversions such as ToTensor and Normalize as one table lookup.
+
+    The table is what they make of a ramp of all levels, put in each image's place.
+    """
     steps, (leaves, layout) = list(neighbours), tree_flatten(sample)
     images = {
         place: pixels
@@ -98,7 +101,7 @@ def _to_tensor_table(mode: str, dtype: torch.dtype) -> Any:
 def _normalize(
     tensor: Any = None, mean: Any = None, std: Any = None, inplace: Any = False, **others: Any
 ) -> torch.Tensor | None:
-    """The same two operations, without the copy before them and into recycled memory."""
+    """Normalises as torchvision does, without its copy and into recycled memory."""
     if others or inplace or type(tensor) is not torch.Tensor or tensor.dtype != torch.float32:
         return None
     if tensor.ndim != 3 or tensor.requires_grad or not tensor.is_cpu or tensor.is_sparse:

@@ -28,7 +28,7 @@ _POLICY_BINS = 10
 
 @lru_cache(maxsize=1024)
 def _ramp(first: float, last: float, bins: int) -> list[float]:
-    """Through torch, since a magnitude's last bit can decide a whole pixel or level."""
+    """Returns evenly spaced magnitudes, made by torch: a last bit can decide a pixel or level."""
     return torch.linspace(first, last, bins, device="cpu").tolist()
 
 

@@ -53,7 +53,7 @@ def positive_span(name: str, values: Any) -> tuple[float, float]:
 
 
 def either_way(name: str, value: Any) -> Any:
-    """A single number stands for the span from minus to plus that number."""
+    """Checks a range. A single number stands for the span from minus to plus that number."""
     if not isinstance(value, Real):
         return value
     if value < 0:

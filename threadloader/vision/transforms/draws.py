@@ -83,7 +83,10 @@ def chance(p: float, or_equal: bool = False) -> bool:
 
 
 def is_below(roll: float, p: float, or_equal: bool) -> bool:
-    """Compares as torchvision does, in float32, which decides one roll in 16 million."""
+    """Whether a random number is below the probability `p`.
+
+    Compares as torchvision does, in float32, which decides one roll in 16 million.
+    """
     if abs(roll - p) > 1e-6 or _source.keyed:
         return roll < p
     return bool(roll <= np.float32(p) if or_equal else roll < np.float32(p))

@@ -140,7 +140,7 @@ class CenterCrop(_Sized):
 
 
 def padding_of(padding: int | Sequence[int], padding_mode: str, fill: Any) -> Padding:
-    """From torchvision's arguments: one number, (x, y) or (left, top, right, bottom)."""
+    """Reads torchvision's padding: one number, (x, y) or (left, top, right, bottom)."""
     sides = list(padding) if isinstance(padding, Sequence) else [padding]
     if len(sides) not in (1, 2, 4) or not all(isinstance(side, Integral) for side in sides):
         raise ValueError(f"padding must be 1, 2 or 4 ints, got {padding!r}")
@@ -234,7 +234,7 @@ class RandomCrop(_Sized):
 
 
 class RandomCropV2(RandomCrop):
-    """torchvision's v2 pads once and not twice, and draws only along an axis that has room."""
+    """RandomCrop as in v2: it pads once, and draws only along an axis that has room."""
 
     def _paddings(self) -> list[tuple[Padding, Size]]:
         paddings = super()._paddings()

@@ -19,7 +19,7 @@ from .image import DeferredImage
 from .local import deferring, local
 from .lookup import LookupTable
 from .pending import MODES, access_of, is_pillows
-from .pipeline import Convert, Move, Stage, as_written, make_stage
+from .pipeline import Convert, Move, Stage, make_stage, to_pil_or_tensor
 from .probes import noise
 from .recognise import BEHAVIOUR, NotNative, as_drawer, is_conversion, known_name
 from .transforms.base import Step
@@ -48,7 +48,7 @@ class _Values:
 
 
 def run_exactly(steps: Iterable[Step], value: Any) -> Any:
-    """What the steps make of `value`, which may still be deferred: see `as_written`."""
+    """Applies the steps to `value`. The result may be deferred: see `to_pil_or_tensor`."""
     for step in steps:
         if type(value) is DeferredImage:
             action = _action_for(step, value.mode, value.table)
@@ -61,7 +61,7 @@ def run_exactly(steps: Iterable[Step], value: Any) -> Any:
 
 
 def _run_as_written(value: Any, step: Step) -> Any:
-    return step(as_written(value))
+    return step(to_pil_or_tensor(value))
 
 
 def _run_chain(value: Any, chain: Any) -> Any:
@@ -118,7 +118,10 @@ def _make_action(step: Step, mode: str, table: LookupTable | None) -> Action:
 
 
 def _run_stage(stage: Stage, value: Any, step: Step) -> Any:
-    """A stage would copy all of a decoded image, even for a small crop, and load a file early."""
+    """Runs the native stage on a deferred image, and the step's own code on any other.
+
+    A stage would copy all of a decoded image, even for a small crop, and load a file early.
+    """
     if type(value) is DeferredImage or not local.defers or access_of(value):
         return stage(value, step)
     return stage.drawer(value) if isinstance(stage, Move) else step(value)
@@ -136,13 +139,16 @@ def _passes_trials(stage: Stage) -> bool:
 
 
 def _outcomes(stage: Stage, seed: int) -> list[tuple[Any, ...]]:
-    """Ours and the step's own, since another release of torchvision may draw otherwise."""
+    """Runs the stage and the step itself on one test image, and returns both outcomes.
+
+    Another release of torchvision may draw otherwise, so the two are compared before use.
+    """
     outcomes: list[tuple[Any, ...]] = []
     for action in (stage, _run_as_written):
         streams = Streams(seed)
         with deferring(False), streams.active():
             try:
-                image = as_written(action(noise(stage.mode, 301, 263), stage.step))
+                image = to_pil_or_tensor(action(noise(stage.mode, 301, 263), stage.step))
                 outcomes.append((image.size, image.mode, image.info, image.tobytes()))
             except Exception as error:  # such as a crop that is larger than this image
                 outcomes.append((type(error),))

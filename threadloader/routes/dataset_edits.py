@@ -1,4 +1,4 @@
-"""Has a native route read the same dataset as `__getitem__` would under torch's loader.
+"""Keeps a native route true to a dataset that the loop or worker_init_fn edits.
 
 Without workers that is the dataset itself, as it is at each batch. Workers that run the user's code
 read their own copies, which that code may edit. Any others share a snapshot from the epoch's start.
@@ -25,6 +25,7 @@ from .worker import Worker, part
 
 
 def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
+    """Builds the chosen route, so that it sees edits to the dataset when torch's loader would."""
     route, settings = choice.route(epoch, choice.catalog), epoch.settings
     route.prepare_cache()
     if not choice.native_catalog:
@@ -68,7 +69,7 @@ class LiveRoute(_Wrapper):
             route.epoch = self.epoch  # or it would keep the batch's memory
 
     def _route_for(self, indices: Any) -> Route:
-        """The first kind of route if that still applies, and else one that can load anything."""
+        """Makes a route of the same kind if that still applies, or else one that loads anything."""
         if self._attributes.have_changed():
             self.catalog = Catalog(self.catalog.dataset, lazy=self.settings.threaded)
             self._attributes, self._route = _Attributes(self.catalog), None
@@ -101,7 +102,7 @@ class OwnCopyRoute(_Wrapper):
 
 
 class _Attributes:
-    """Tells in microseconds whether anything has changed that a route reads just once."""
+    """A snapshot of the attributes that a route reads once, for a quick check of changes."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._views: dict[int, Any] = {}  # of the values in each object, list and dict

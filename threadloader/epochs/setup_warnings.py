@@ -27,7 +27,7 @@ _CALL_PREPARATION = ("PUSH_NULL", "PRECALL")
 _loaders_compared = Counter[str]()  # in this process, by their shares
 
 
-def warn_of_traps(settings: Settings, order: Order, history: History) -> None:
+def warn_of_setup(settings: Settings, order: Order, history: History) -> None:
     if isinstance(order, ShardedOrder):
         _check_shares(order, history)
         if order.shares.ranks > 1 and layout_of(settings).shuffle:
@@ -46,7 +46,7 @@ def warn_of_traps(settings: Settings, order: Order, history: History) -> None:
 
 
 def warn_of_peek(history: History) -> None:
-    """For a sharded epoch whose number has not been set."""
+    """Warns if a sharded epoch follows a peek at the first batch, and its number was not set."""
     last = history.position
     if last and not history.saved and last.is_peek:
         history.warn_once(
@@ -57,7 +57,10 @@ def warn_of_peek(history: History) -> None:
 
 
 def _check_seeds(settings: Settings, history: History) -> None:
-    """The first rank to come leaves its seed in the process group's store. No rank waits."""
+    """Warns if the ranks have different seeds.
+
+    The first rank to come leaves its seed in the process group's store. No rank waits.
+    """
     if history.has_compared_seeds:
         return
     history.has_compared_seeds = True
