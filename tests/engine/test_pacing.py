@@ -15,7 +15,7 @@ def simulate(pacer, seconds, cores=1.0, batches=3000, sleeps=0):
         interval = seconds[pacer.pace]
         spent[pacer.pace] += interval
         usage = Usage(interval, cores * interval, sleeps * interval * (pacer.pace != ON_DEMAND))
-        pacer.observe(usage, worker_cpu=cores * interval, loop_cpu=0.0)
+        pacer.observe(usage, worker_cpu=cores * interval, loop_cpu=0.0, waited=interval)
     return spent
 
 
@@ -87,6 +87,32 @@ def test_lifting_ends_a_climb():
 def test_many_workers_that_block_on_storage_are_not_taken_to_contend():
     (pacer := Pacer(32, 64)).probed(Usage(0.025, 0.002, sleeps=4))
     assert list(simulate(pacer, {32: 0.001}, cores=0.5, sleeps=20_000)) == [32]
+
+
+def alarmed(workers):
+    pacer = Pacer(workers, 2 * workers)
+    assert pacer.observe(Usage(0.02, 0.026, sleeps=400), 0.026, 0.0, 0.02) == ON_DEMAND
+    return pacer
+
+
+def test_a_false_alarm_on_slow_storage_costs_one_batch():
+    assert alarmed(32).observe(Usage(0.32, 0.01, sleeps=16), 0.01, 0.0, waited=0.32) == 32
+
+
+@pytest.mark.parametrize("workers", [8, 16, 32])
+def test_batches_that_were_ready_before_an_alarm_do_not_make_few_workers_look_fast(workers):
+    pacer = alarmed(workers)
+    for _ in range(pacer.window):
+        seconds = 0.02 if pacer.pace == ON_DEMAND else 0.002
+        pacer.observe(Usage(seconds, seconds, sleeps=0), seconds, 0.0, waited=0.0)
+    simulate(pacer, {pace: 0.02 / max(pace, 1) for pace in range(workers + 1)}, batches=600)
+    assert pacer.chosen == workers
+
+
+def test_contention_that_is_clearly_worth_it_is_searched_only_once():
+    seconds = {ON_DEMAND: 0.1, 1: 0.1, 2: 0.06}
+    simulate(pacer := alarmed(2), seconds, cores=1.6, batches=20, sleeps=8000)
+    assert list(simulate(pacer, seconds, cores=1.6, sleeps=8000)) == [2]
 
 
 @given(st.integers(4, 32), st.tuples(*[st.floats(0.005, 0.1)] * 4))

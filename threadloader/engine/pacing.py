@@ -22,6 +22,8 @@ NATIVE_SHARE = 1 / 3
 _CONTENDED_SLEEPS = 3000
 _CONTENDED_SECONDS = 0.01  # for how long that must last
 _MOST_ALARMS = 3  # contention may be the lesser evil, so it cannot go on forcing searches
+_WORTH_CONTENTION = 0.8  # all workers take less than this share of ON_DEMAND's time
+_IDLE_CORES = 0.4  # a process that uses less while the loop waits is waiting on storage
 
 _SPAN_SECONDS = 0.05  # the shortest measurement
 _SPAN_BATCHES = 8  # for each worker that may run, and at most a window
@@ -79,10 +81,10 @@ class Pacer:
         self.wants_probe = False
         if usage.seconds < _CONTENDED_SECONDS:  # starting threads blocks often too
             return
-        if usage.cpu_seconds < 0.4 * usage.seconds:  # many workers on storage also block often
+        if usage.cpu_seconds < _IDLE_CORES * usage.seconds:  # many such workers also block often
             self._alarms_left = 0
         elif _shows_contention(usage):
-            self._climb()
+            self._climb(_SPAN_BATCHES)
 
     def lift(self) -> int:
         """Lets all workers run, and returns that pace."""
@@ -90,17 +92,18 @@ class Pacer:
         self._start_search()
         return self.pace
 
-    def _climb(self) -> None:
+    def _climb(self, begun: int) -> None:
+        """Starts a search from ON_DEMAND. Up to `begun` batches have begun at the present pace."""
         self._alarms_left -= 1
         self._hold_seconds = self._contended_seconds = 0.0
         self._climbs, self.chosen = True, ON_DEMAND
-        self._start_search()
+        self._start_search(begun)
 
-    def _start_search(self) -> None:
+    def _start_search(self, begun: int = _SPAN_BATCHES) -> None:
         self._times: dict[int, float] = {}
         self._search_seconds = 0.0
         if self._climbs:
-            self._try(ON_DEMAND, min(self.window, _SPAN_BATCHES))
+            self._try(ON_DEMAND, min(self.window, begun))
         else:
             self._try(self.workers, self.window)
 
@@ -111,10 +114,16 @@ class Pacer:
         self.pace, self._to_ignore = pace, unmeasured
         self._trial, self._measured = _Measurement(), _Measurement()
 
-    def observe(self, usage: Usage, worker_cpu: float, loop_cpu: float) -> int:
-        """Takes the usage since the last batch and the CPU time spent on it; returns the pace."""
-        if self._raises_alarm(usage):
-            self._climb()
+    def observe(self, usage: Usage, worker_cpu: float, loop_cpu: float, waited: float) -> int:
+        """Takes what has passed since the last batch, and returns the pace.
+
+        That is the process's usage, the CPU time spent on the batch, and the loop's wait for it.
+        """
+        is_idle = waited >= _SPAN_SECONDS and usage.cpu_seconds < _IDLE_CORES * waited
+        if self._is_climbing and is_idle:  # on slow storage a climb would take long
+            self.lift()
+        elif self._raises_alarm(usage):
+            self._climb(self.window)
         elif self._hold_seconds <= 0:
             self._measure(usage.seconds, worker_cpu, loop_cpu)
         else:
@@ -123,13 +132,16 @@ class Pacer:
                 self._start_search()
         return self.pace
 
+    @property
+    def _is_climbing(self) -> bool:
+        return self._climbs and self._hold_seconds <= 0
+
     def _raises_alarm(self, usage: Usage) -> bool:
         """Whether contention has appeared, which starts a search.
 
         Contention can begin at any time, since threads that share one core have none.
         """
-        is_climbing = self._climbs and self._hold_seconds <= 0
-        if is_climbing or self.pace == ON_DEMAND or self._alarms_left <= 0:
+        if self._is_climbing or self.pace == ON_DEMAND or self._alarms_left <= 0:
             return False
         contended = _shows_contention(usage)
         self._contended_seconds = self._contended_seconds + usage.seconds if contended else 0.0
@@ -182,6 +194,9 @@ class Pacer:
             if self._times[pace] < _CLEAR_GAIN * self._times[best]:
                 best = pace
         tried_others = self._climbs or self.pace != self.workers
+        if self._climbs and best == self.workers:
+            if self._times[best] < _WORTH_CONTENTION * self._times[ON_DEMAND]:
+                self._alarms_left = 0
         self.chosen = self.pace = best
         self._climbs &= best < self.workers
         if tried_others:

@@ -35,8 +35,9 @@ class LoopTimer:
         self.restart_reports()
         if self._counters.kernel_seconds > NATIVE_SHARE * self._workers.busy:
             return pacer.lift()
-        usage = self._usage.since(usage)
+        usage, waited = self._usage.since(usage), self._waited - waited
         if pacer.pace == ON_DEMAND:  # one wait is for many batches, so each is charged its own time
-            excess = self._waited - waited - (self._workers.busy - workers.busy)
+            excess = waited - (self._workers.busy - workers.busy)
             usage = usage._replace(seconds=usage.seconds - excess)
-        return pacer.observe(usage, self._workers.cpu - workers.cpu, self._loop_cpu - loop_cpu)
+        worker_cpu = self._workers.cpu - workers.cpu
+        return pacer.observe(usage, worker_cpu, self._loop_cpu - loop_cpu, waited)
