@@ -194,9 +194,9 @@ class Pacer:
             if self._times[pace] < _CLEAR_GAIN * self._times[best]:
                 best = pace
         tried_others = self._climbs or self.pace != self.workers
-        if self._climbs and best == self.workers:
-            if self._times[best] < _WORTH_CONTENTION * self._times[ON_DEMAND]:
-                self._alarms_left = 0
+        is_worth_it = self._times[best] < _WORTH_CONTENTION * self._times.get(ON_DEMAND, 0)
+        if is_worth_it and best == self.workers:
+            self._alarms_left = 0
         self.chosen = self.pace = best
         self._climbs &= best < self.workers
         if tried_others:

@@ -60,6 +60,12 @@ def run_exactly(steps: Iterable[Step], value: Any) -> Any:
     return value
 
 
+def exact_drawer(step: Step) -> Any:
+    """Our transform that makes the very draws of a geometric step, or None if there is none."""
+    action = _action_for(step, "RGB", None)
+    return getattr(action.args[0], "drawer", None) if isinstance(action, partial) else None
+
+
 def _run_as_written(value: Any, step: Step) -> Any:
     return step(to_pil_or_tensor(value))
 

@@ -106,7 +106,9 @@ def flatten(transform: Any) -> Iterator[Step]:
 
 def is_conversion(step: Step) -> bool:
     """Whether a lookup table can stand for the step."""
-    return known_name(step) in _CONVERSIONS or is_timm_conversion(step)
+    if type(step).__name__ in _CONVERSIONS:
+        return known_name(step) is not None
+    return is_timm_conversion(step)
 
 
 def is_timm_conversion(step: Step) -> bool:

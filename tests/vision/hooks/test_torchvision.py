@@ -2,9 +2,10 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms as v1
@@ -87,6 +88,45 @@ def test_v2_samples_with_a_mask_and_boxes(pack):
     boxes = tv_tensors.BoundingBoxes([[3, 4, 50, 40]], format="XYXY", canvas_size=(61, 83))
     report = both_ways(lambda image: transform(*pack(image, mask, boxes, "a label")))
     assert report[RAN, "resize"] == report[RAN, "conversion to a tensor"] == 1
+
+
+PARTS = {
+    "photo": lambda image: image,
+    "grey photo": lambda image: image.convert("L"),
+    "mask": lambda image: tv_tensors.Mask(torch.arange(61 * 83).view(61, 83).byte()),
+    "boxes": lambda image: tv_tensors.BoundingBoxes(
+        [[3, 4, 50, 40]], format="XYXY", canvas_size=(61, 83)
+    ),
+    "tensor": lambda image: torch.ones(3, 61, 83, dtype=torch.uint8),
+    "array": np.array,
+    "v2 image": tv_tensors.Image,
+    "label": lambda image: "cat",
+    "nothing": lambda image: None,
+}
+SAMPLE_STEPS = [
+    *(v2.RandomResizedCrop(16), v2.RandomResizedCrop((9, 20), (0.9, 1), (3, 4)), v2.ToImage()),
+    *(v2.PILToTensor(), v2.ConvertImageDtype(), v2.ToTensor(), v2.ToPureTensor()),
+    *(v2.Normalize(MEAN, STD), v1.ToTensor()),
+    v2.ToDtype(torch.float32, scale=True),
+    v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}),
+]
+
+
+@settings(max_examples=300)
+@example(["boxes"], 0, [v2.ToPureTensor(), v2.ToDtype(torch.float32, scale=True)], False)
+@given(
+    st.lists(st.sampled_from(sorted(PARTS)), max_size=3),
+    st.integers(0, 3),
+    st.lists(st.sampled_from(SAMPLE_STEPS), min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_any_v2_sample_under_crops_and_conversions(names, place, steps, spreads):
+    def call(image):
+        parts = [PARTS[name](image) for name in (*names[:place], "photo", *names[place:])]
+        result = v2.Compose(steps)(*parts) if spreads else v2.Compose(steps)(parts)
+        return result, torch.rand(1)
+
+    both_ways(call)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

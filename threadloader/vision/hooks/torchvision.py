@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...isolation.patching import once
 from .. import probes
-from ..compose import run_exactly
+from ..compose import exact_drawer, run_exactly
 from ..effects import kinds
 from ..local import deferring, local
 from ..lookup import LookupTable, ramp
@@ -22,6 +22,7 @@ from ..recognise import is_conversion
 from .diverting import NONE, add_shortcut
 
 _FLOAT32 = np.dtype(np.float32)
+_ANNOTATIONS = ("BoundingBoxes", "KeyPoints", "Mask")
 
 
 def _module(name: str) -> Any:
@@ -62,10 +63,7 @@ def _run(steps: Any, sample: Any, spreads: bool) -> Any:
 
 
 def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
-    """Runs conversions such as ToTensor and Normalize as one table lookup.
-
-    The table is what they make of a ramp of all levels, put in each image's place.
-    """
+    """Runs conversions such as ToTensor and Normalize as one table lookup for each image."""
     steps, (leaves, layout) = list(neighbours), tree_flatten(sample)
     images = {
         place: pixels
@@ -74,16 +72,38 @@ def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
     }
     if not images:
         return _run(steps, sample, spreads)
-    ramps = [ramp(images[at].mode) if at in images else leaf for at, leaf in enumerate(leaves)]
+    # What v2 makes of an image depends on the sample's other images and plain tensors. So each
+    # table is made from a ramp of all levels in the image's place, unless there are none.
+    unwraps = any(type(step).__name__ == "ToPureTensor" for step in steps[:-1])
+    is_alone = sum(map(_may_be_an_image, leaves)) == 1 and not unwraps
+    stand_ins = {at: None if is_alone else ramp(image.mode) for at, image in images.items()}
+    rest = tree_unflatten([stand_ins.get(at, leaf) for at, leaf in enumerate(leaves)], layout)
     try:
         with deferring(False):
-            results, new_layout = tree_flatten(_run(steps, tree_unflatten(ramps, layout), spreads))
-        tables = {at: LookupTable(results[at], images[at].mode, True) for at in images}
+            results, layout = tree_flatten(_run(steps, rest, spreads))
+        for at, image in images.items():
+            if is_alone:
+                results[at] = to_pil_or_tensor(run_exactly(steps, leaves[at]))
+            else:
+                results[at] = LookupTable(results[at], image.mode, True).render(image)
     except Exception:  # they make no tensor, or fail, which they may do again on the real images
         return _run(steps, sample, spreads)
-    for place, table in tables.items():
-        results[place] = table.render(images[place])
-    return tree_unflatten(results, new_layout)
+    return tree_unflatten(results, layout)
+
+
+def _may_be_an_image(leaf: Any) -> bool:
+    kind = type(leaf)
+    is_annotation = kind.__name__ in _ANNOTATIONS and kind.__module__.startswith("torchvision.")
+    return isinstance(leaf, Image.Image | torch.Tensor | np.ndarray) and not is_annotation
+
+
+def _crop_parameters(step: Any, flat_inputs: Any = None, **others: Any) -> dict[str, int] | None:
+    """The draws of v2's RandomResizedCrop for a sample, in a quarter of the calls to torch."""
+    if others or not (drawer := exact_drawer(step)):
+        return None
+    height, width = _module("v2").query_size(flat_inputs)
+    left, top, width, height = drawer._draw_crop(width, height)
+    return {"top": top, "left": left, "height": height, "width": width}
 
 
 def _to_tensor(pic: Any = None, **others: Any) -> torch.Tensor | None:
@@ -154,3 +174,4 @@ def hook_v1() -> None:
 @once
 def hook_v2() -> None:
     add_shortcut(_module("v2").Compose.forward, _compose_v2)
+    add_shortcut(_module("v2").RandomResizedCrop.make_params, _crop_parameters)
