@@ -7,7 +7,7 @@ from torch.utils import data
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from tests.integrations.checks import assert_same_as_forked, indices, no_processes, numbers, rows
-from tests.loaders import Samples, forked_loader
+from tests.loaders import Samples, forked_loader, needs_posix
 from threadloader import DataLoader, convert
 
 
@@ -74,6 +74,7 @@ def test_the_original_keeps_its_processes():
     assert list(original) == before != [os.getpid()] * 2
 
 
+@needs_posix
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Doubling, WithOwnSeed, Filtering])
 def test_a_subclass_keeps_its_behaviour(kind, persistent):

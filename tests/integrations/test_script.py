@@ -17,7 +17,7 @@ class Pids:
     def __getitem__(self, index): return index, os.getpid() == neighbour.PID
 
 def report(dataset):
-    samples = list(DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork"))
+    samples = list(DataLoader(dataset, None, num_workers=2, multiprocessing_context="spawn"))
     print(json.dumps([sys.argv, samples]), flush=True)
 
 if __name__ == "__main__":

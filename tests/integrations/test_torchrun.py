@@ -14,6 +14,7 @@ from tests.loaders import assert_same
 from tests.pictures import make_folder
 
 pytest.importorskip("torchvision")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv")
 
 COUNT = 16
 

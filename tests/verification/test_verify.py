@@ -19,6 +19,7 @@ from tests.loaders import (
     Shards,
     assert_same,
     draw,
+    needs_posix,
     run_script,
     seed_everything,
     worker_threads,
@@ -57,6 +58,7 @@ def test_it_finds_the_same_batches_and_changes_nothing(kind, make):
     assert_same(after(verifies=True), after(verifies=False))
 
 
+@needs_posix
 def test_it_names_the_first_sample_and_field_that_differ():
     def load(dataset, index):
         return torch.ones(99), {"label": index + 100 * (index >= 15 and os.getpid() == PARENT)}
@@ -67,6 +69,7 @@ def test_it_names_the_first_sample_and_field_that_differ():
     assert "torch gave 15, threadloader gave 115" in text(report) and "process id" in text(report)
 
 
+@needs_posix
 def test_an_edit_that_shows_in_the_second_epoch():
     def load(dataset, index):
         dataset.records[index]["width"] /= 2
@@ -84,6 +87,7 @@ def test_a_c_library_with_one_state_for_the_process():
     assert report.same is False and "C library" in text(report)
 
 
+@needs_posix
 def test_a_dataset_that_no_seed_controls():
     report = verify(DataLoader(Samples(4, lambda *_: np.random.default_rng().random())))
     assert report.same is False and "torch's own batches differ" in text(report)
@@ -97,6 +101,7 @@ def test_a_route_that_draws_other_numbers(tmp_path):
     assert report.same is True and "seed= was left out" in text(report)
 
 
+@needs_posix
 def test_it_times_out_where_torchs_workers_hang():
     dataset = Samples(4, lambda _, index: index if os.getpid() == PARENT else time.sleep(999))
     report = verify(DataLoader(dataset, num_workers=2, timeout=2))
@@ -104,12 +109,20 @@ def test_it_times_out_where_torchs_workers_hang():
     assert "torch's workers hung" in text(report) and "delivered 8 batches" in text(report)
 
 
+@needs_posix
 def test_errors_are_reported():
     report = verify(DataLoader(Samples(4, lambda _, index: 1 / (2 - index))))
     assert report.same is None and text(report).count("ZeroDivisionError") == 2
     report = verify(DataLoader(Samples(4, lambda *_: 1 / (os.getpid() - PARENT) * 0)))
     assert report.same is False and "threadloader failed" in text(report)
     assert verify(DataLoader(Samples(0, lambda *_: get_worker_info()))).same is None
+
+
+def test_a_dataset_that_spawned_workers_cannot_be_given():
+    loader = DataLoader(Samples(4, lambda *_: 0), num_workers=1, multiprocessing_context="spawn")
+    report = verify(loader)
+    assert report.same is None and "pickle" in text(report).lower()
+    assert "delivered 8 batches" in text(report)
 
 
 def test_bad_arguments_are_named():
@@ -122,6 +135,7 @@ def test_bad_arguments_are_named():
         verify(DataLoader(range(4), sampler=(index for index in range(4))))
 
 
+@needs_posix
 def test_it_uses_processes_after_install():
     source = """
         import os, threadloader, torch

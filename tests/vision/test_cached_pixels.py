@@ -15,6 +15,7 @@ from tests.caching.loading import assert_unchanged, own_dataset, settle, watch_r
 from tests.loaders import Samples, forked_loader
 from tests.pictures import encode, eval_recipe, make_folder, picture, train_recipe
 from threadloader import DataLoader, fuse
+from threadloader.caching.cache import Cache
 from threadloader.caching.store import ENTRY_BYTES
 from threadloader.datasets import ImageFolder
 from threadloader.vision import kernel, probes
@@ -75,7 +76,8 @@ def test_the_batches_are_those_of_torchs_workers(folder, size):
     torch.testing.assert_close(ours, list(forked_loader(dataset, 2, num_workers=2)), rtol=0, atol=0)
 
 
-def test_a_resize_and_a_centre_crop_are_kept_finished(tmp_path):
+def test_a_resize_and_a_centre_crop_are_kept_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(Cache, "slowness", 0)  # or one slow read would have the file kept too
     (tmp_path / "a").mkdir()
     picture(90, 61).save(tmp_path / "a/1.jpg")
     assert assert_unchanged(own_dataset(tmp_path, eval_recipe(v1)))[1][2] == 3072 + ENTRY_BYTES

@@ -4,6 +4,7 @@ FUZZ_ROUNDS and FUZZ_SEED in the environment make a longer run, or another.
 """
 
 import math
+import os
 from itertools import product
 
 import numpy as np
@@ -222,7 +223,7 @@ def test_files_of_any_name_and_expected_size(tmp_path):
         path, size = f"{tmp_path}/{name}", int(rng.choice([0, 199, 200, 201, 1 << 20]))
         is_file = name in ("a", "/a")
         assert [bool(each) for each in kernel.stat_files((path, None))] == [is_file, False]
-        if "\0" in name or "\ud800" in name:
+        if "\0" in name or ("\ud800" in name and os.name != "nt"):  # which allows surrogates
             with pytest.raises(ValueError):
                 kernel.read_whole_file(path, size)
         else:
