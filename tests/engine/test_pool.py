@@ -52,6 +52,7 @@ def test_a_worker_is_released_on_its_own_thread(pool):
 @pytest.mark.parametrize("pace", [1, ON_DEMAND])
 def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace, monkeypatch):
     monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 0)
+    monkeypatch.setattr("threadloader.engine.pool._ABSENCE_SECONDS", 60)
     events = []
 
     def job_for(number):
@@ -73,6 +74,7 @@ def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace, 
 
 def test_one_wait_on_demand_serves_for_all_quick_jobs(pool, monkeypatch):
     monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 60)
+    monkeypatch.setattr("threadloader.engine.pool._ABSENCE_SECONDS", 60)
     order = []
     pool.set_pace(ON_DEMAND)
     jobs = [Job([Part(lambda _, n=n: order.append(n), n % 3)]) for n in range(6)]
@@ -80,6 +82,18 @@ def test_one_wait_on_demand_serves_for_all_quick_jobs(pool, monkeypatch):
         pool.submit(job)
     finish(pool, jobs[0])
     assert order == [0, 3, 1, 4, 2, 5]
+
+
+def test_on_demand_prefetches_each_time_that_the_loop_stays_away(pool):
+    pool.submit(first := Job([Part(lambda _: 1, 0)]))
+    finish(pool, first)
+    pool.set_pace(ON_DEMAND)
+    for _ in range(3):
+        finish(pool, first)
+        jobs = [Job([Part(lambda _: 1, number % 3)]) for number in range(5)]
+        for job in jobs:
+            pool.submit(job)
+        assert eventually(lambda jobs=jobs: not any(job.unfinished for job in jobs))
 
 
 def test_a_later_job_that_hangs_does_not_hold_back_a_finished_one(pool):

@@ -36,6 +36,8 @@ _STALL_SECONDS, _STALL_PARTS = 0.2, 8
 # At ON_DEMAND a wait goes on for this long while there is work. Changing threads for every small
 # batch would cost a fifth of the time, in wake-ups and cold caches.
 _BURST_SECONDS = 0.025
+# A loop that has not asked for a batch for this long gets its prefetching back at ON_DEMAND.
+_ABSENCE_SECONDS = 0.25
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -71,6 +73,7 @@ class Pool:
         self._stalled: set[int] = set()
         self._last_part_cpu = self._burst_end = 0.0
         self._last_worker = 0
+        self._last_demand = monotonic()
         self._winding_down = False
 
     @property
@@ -98,6 +101,7 @@ class Pool:
     def wait(self, ready: Callable[[], object], seconds: float | None) -> bool:
         """Waits for `ready()`, which is tried whenever a job ends. False if the time ran out."""
         self._require_usable()
+        self._note_demand()
         if ready():
             return True
         try:
@@ -106,9 +110,18 @@ class Pool:
             self._start_threads()
             in_time = self._wait_for(ready, math.inf if seconds is None else seconds)
         finally:
+            self._last_demand = monotonic()
             self._awaited = None
         self._require_usable()
         return in_time
+
+    def _note_demand(self) -> None:
+        was_absent, self._last_demand = self._loop_is_absent(), monotonic()
+        if was_absent and self._pace == ON_DEMAND:
+            self._wake_all()  # to watch for the next absence
+
+    def _loop_is_absent(self) -> bool:
+        return self._awaited is None and monotonic() - self._last_demand > _ABSENCE_SECONDS
 
     def _wait_for(self, ready: Callable[[], object], limit: float) -> bool:
         start, waited = monotonic(), 0.0
@@ -138,6 +151,9 @@ class Pool:
         if pace != self._pace:
             with self._lock:
                 self._pace = pace
+                if pace == ON_DEMAND:
+                    self._last_demand = monotonic()
+                    self._wake_all()  # to watch for an absence
                 self._wake()
 
     def end_threads_when_idle(self) -> None:
@@ -228,7 +244,9 @@ class Pool:
         if self._pace >= len(self.workers) or self._stalled:
             return range(len(self.workers))
         limit = self._pace
-        if limit == ON_DEMAND:
+        if limit == ON_DEMAND and self._loop_is_absent():
+            limit = 1
+        elif limit == ON_DEMAND:
             if (awaited := self._awaited) is None or self._wait_is_over():
                 return ()
             if awaited() and self._own[self._last_worker] and not self._running:
@@ -278,6 +296,7 @@ class Pool:
                 self.stop()
             with self._lock:
                 self._idle.discard(number)
+                watches = self._pace == ON_DEMAND and not self._loop_is_absent()
                 queue = self._own[number] or self._shared
                 if not self.stopped and queue and number in self._candidates():
                     self._running[number] = queue[0].job
@@ -286,8 +305,9 @@ class Pool:
                     self._serving.discard(number)
                     return None
                 self._idle.add(number)
-                seconds = _LINGER_SECONDS if self._winding_down else None
-            woken = _sleep_on(self._wakeups[number], seconds)
+                lingers = self._winding_down
+            seconds = _LINGER_SECONDS if lingers else _ABSENCE_SECONDS if watches else None
+            woken = _sleep_on(self._wakeups[number], seconds) or not lingers
 
 
 def _sleep_on(wakeups: SimpleQueue[object], seconds: float | None) -> bool:

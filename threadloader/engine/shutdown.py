@@ -14,11 +14,13 @@ from time import monotonic
 from .jobs import Interrupted
 
 _GRACE_SECONDS = 0.6
+_CAN_PARK = sys.platform == "linux"
+_EXIT_GRACE_SECONDS = 0.25 if _CAN_PARK else _GRACE_SECONDS  # a parked thread does no harm
 
 
-def join(threads: Iterable[threading.Thread]) -> None:
+def join(threads: Iterable[threading.Thread], seconds: float = _GRACE_SECONDS) -> None:
     """Waits briefly. A thread in a slow sample ends by itself after that sample."""
-    deadline = monotonic() + _GRACE_SECONDS
+    deadline = monotonic() + seconds
     for thread in threads:
         if thread is not threading.current_thread() and not sys.is_finalizing():
             thread.join(max(deadline - monotonic(), 0))
@@ -30,7 +32,7 @@ def end_at_exit(threads: set[threading.Thread], busy: set[threading.Thread]) -> 
         ident = ctypes.c_ulong(thread.ident or 0)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
     with suppress(KeyboardInterrupt):
-        join(threads | busy)
+        join(threads | busy, _EXIT_GRACE_SECONDS)
     helpers = (each for each in threading.enumerate() if hasattr(each, "started_by_worker"))
     if any(thread.is_alive() for thread in (*busy, *helpers)):
         _park_instead_of_aborting()
@@ -42,7 +44,7 @@ def _park_instead_of_aborting() -> None:
     Should it return during finalisation, Python before 3.14 unwinds it through torch's C++ frames,
     which calls std::terminate. With `pause` as that handler it sleeps until the process is gone.
     """
-    if sys.platform == "linux" and sys.version_info < (3, 14):
+    if _CAN_PARK and sys.version_info < (3, 14):
         with suppress(OSError, AttributeError):
             set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
             set_terminate(ctypes.CDLL(None).pause)
