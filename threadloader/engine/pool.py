@@ -123,6 +123,9 @@ class Pool:
     def _loop_is_absent(self) -> bool:
         return self._awaited is None and monotonic() - self._last_demand > _ABSENCE_SECONDS
 
+    def _runs_on_demand(self) -> bool:
+        return self._pace == ON_DEMAND and not self._loop_is_absent()
+
     def _wait_for(self, ready: Callable[[], object], limit: float) -> bool:
         start, waited = monotonic(), 0.0
         patience = min(_STALL_SECONDS + _STALL_PARTS * self._last_part_cpu, limit / 2)
@@ -243,15 +246,12 @@ class Pool:
         """Returns the workers that the pace allows to start a part now."""
         if self._pace >= len(self.workers) or self._stalled:
             return range(len(self.workers))
-        limit = self._pace
-        if limit == ON_DEMAND and self._loop_is_absent():
-            limit = 1
-        elif limit == ON_DEMAND:
+        if self._runs_on_demand():
             if (awaited := self._awaited) is None or self._wait_is_over():
                 return ()
             if awaited() and self._own[self._last_worker] and not self._running:
                 return [self._last_worker]  # which is awake
-            limit = 1
+        limit = max(self._pace, 1)
         if len(self._running) >= limit:
             return ()
         heads = [
@@ -296,7 +296,7 @@ class Pool:
                 self.stop()
             with self._lock:
                 self._idle.discard(number)
-                watches = self._pace == ON_DEMAND and not self._loop_is_absent()
+                watches = self._runs_on_demand()  # for the loop's absence
                 queue = self._own[number] or self._shared
                 if not self.stopped and queue and number in self._candidates():
                     self._running[number] = queue[0].job

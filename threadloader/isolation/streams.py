@@ -13,7 +13,7 @@ from .current import current
 from .generators import state_of
 
 # A key that torch reserves for random generators and does not use itself. Threads that switch it
-# on reach our kernels in random_patches.py; no other thread and no other operator pays for it.
+# on reach our kernels in torch_random.py; no other thread and no other operator pays for it.
 DISPATCH_KEY_NAME = "CustomRNGKeyId"
 DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 

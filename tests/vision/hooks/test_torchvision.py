@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.loaders import assert_same
 from tests.pictures import MEAN, STD, encode, picture, train_recipe
 from tests.vision.rendering import needs_kernel
 from threadloader.vision import hooks
+from threadloader.vision.image import DeferredImage
 from threadloader.vision.local import ASKED, RAN, reporting
 
 pytestmark = needs_kernel
@@ -88,6 +90,15 @@ def test_v2_samples_with_a_mask_and_boxes(pack):
     boxes = tv_tensors.BoundingBoxes([[3, 4, 50, 40]], format="XYXY", canvas_size=(61, 83))
     report = both_ways(lambda image: transform(*pack(image, mask, boxes, "a label")))
     assert report[RAN, "resize"] == report[RAN, "conversion to a tensor"] == 1
+
+
+def test_a_decoded_image_beside_a_mask_is_copied_once():
+    convert = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
+    image, mask = picture(83, 61), tv_tensors.Mask(torch.zeros(61, 83))
+    both_ways(lambda _: convert(image, mask))  # makes the tables
+    with patch.object(DeferredImage, "copy_of", wraps=DeferredImage.copy_of) as copy_of:
+        both_ways(lambda _: convert(image, mask))
+    assert copy_of.call_count == 1
 
 
 PARTS = {

@@ -72,8 +72,8 @@ def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
     }
     if not images:
         return _run(steps, sample, spreads)
-    # What v2 makes of an image depends on the sample's other images and plain tensors. So each
-    # table is made from a ramp of all levels in the image's place, unless there are none.
+    # What v2 makes of an image depends on the sample's other images and plain tensors, so its table
+    # comes from a ramp of all levels in its place. An image without such company reuses a table.
     unwraps = any(type(step).__name__ == "ToPureTensor" for step in steps[:-1])
     is_alone = sum(map(_may_be_an_image, leaves)) == 1 and not unwraps
     stand_ins = {at: None if is_alone else ramp(image.mode) for at, image in images.items()}
@@ -83,11 +83,13 @@ def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
             results, layout = tree_flatten(_run(steps, rest, spreads))
         for at, image in images.items():
             if is_alone:
-                results[at] = to_pil_or_tensor(run_exactly(steps, leaves[at]))
+                results[at] = to_pil_or_tensor(run_exactly(steps, image))
             else:
                 results[at] = LookupTable(results[at], image.mode, True).render(image)
     except Exception:  # they make no tensor, or fail, which they may do again on the real images
         return _run(steps, sample, spreads)
+    if not all(isinstance(results[at], torch.Tensor) for at in images):
+        return _run(steps, sample, spreads)  # which keeps the very image, with its class and info
     return tree_unflatten(results, layout)
 
 
@@ -98,7 +100,7 @@ def _may_be_an_image(leaf: Any) -> bool:
 
 
 def _crop_parameters(step: Any, flat_inputs: Any = None, **others: Any) -> dict[str, int] | None:
-    """The draws of v2's RandomResizedCrop for a sample, in a quarter of the calls to torch."""
+    """The draws of v2's RandomResizedCrop for a sample, in fewer calls to torch."""
     if others or not (drawer := exact_drawer(step)):
         return None
     height, width = _module("v2").query_size(flat_inputs)
