@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from .batches.delivery import check_device
 from .engine.cores import automatic_workers
@@ -115,7 +116,7 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         super().__setattr__(name, value)
 
     @classmethod
-    def _copy_of(cls, template: data.DataLoader[Any], options: Mapping[str, Any]) -> Self:
+    def _copy_of(cls, template: TorchLoader[Any], options: Mapping[str, Any]) -> Self:
         """Copies any torch loader into this class. No constructor runs: a subclass's takes other
         arguments, and may have changed the sampler."""
         twin = object.__new__(cls)
@@ -123,7 +124,7 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         twin._store_options({**vars(Options()), **options})
         return twin
 
-    def _with_arguments_of(self, template: data.DataLoader[Any]) -> "DataLoader[Any]":
+    def _with_arguments_of(self, template: TorchLoader[Any]) -> "DataLoader[Any]":
         return DataLoader._copy_of(template, getattr(self, "_threadloader_options", {}))
 
     def __iter__(self) -> ThreadIterator:

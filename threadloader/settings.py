@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from .caching.sizes import check_size
 from .isolation.scope import ISOLATIONS
@@ -78,7 +79,7 @@ class Settings(Options):
     timeout: float
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any]) -> "Settings":
+    def of(cls, loader: TorchLoader[Any]) -> "Settings":
         """Reads any torch loader. One that is not ours has the default options."""
         names = {each.name for each in fields(cls)} - {*OPTION_NAMES, "index_sampler", "batched"}
         values = {name: getattr(loader, name) for name in names}

@@ -6,7 +6,7 @@ from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tests.integrations.checks import assert_same_as_forked, indices, no_processes, numbers
-from tests.loaders import Samples, forked_loader
+from tests.loaders import Samples, forked_loader, run_script
 from threadloader import install
 
 
@@ -94,3 +94,30 @@ def test_a_loader_with_processes_of_its_own_is_named_and_still_works(recwarn):
     with install():
         list(stateful.StatefulDataLoader(numbers())), list(pid_loader())
     assert not any("install()" in str(each.message) for each in recwarn)
+
+
+def test_ours_may_be_assigned_in_place_of_torchs():
+    source = """
+        import torch, threadloader
+
+        theirs = torch.utils.data.DataLoader
+        torch.utils.data.DataLoader = threadloader.DataLoader
+        torch.utils.data.dataloader.DataLoader = threadloader.DataLoader
+
+        class Subclass(theirs):
+            pass
+
+        def batches(loader):
+            return [batch.tolist() for batch in loader]
+
+        loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1)
+        assert loader.multiprocessing_context is None and batches(loader) == [[0, 1], [2, 3]]
+        for kind in (theirs, Subclass):
+            converted = threadloader.convert(kind(range(4), 2, num_workers=1))
+            assert isinstance(converted, threadloader.DataLoader)
+            assert batches(converted) == batches(loader)
+        assert threadloader.verify(theirs(range(4))).same
+        with threadloader.install():
+            assert type(iter(theirs(range(4), num_workers=1))) is type(iter(loader))
+    """
+    run_script(source)

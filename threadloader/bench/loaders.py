@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch.utils.data
+from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import Sampler
 
 from ..loader import DataLoader
 from .workload import Workload
@@ -14,7 +15,7 @@ from .workload import Workload
 Start = Callable[[Workload], contextlib.AbstractContextManager[Iterator[Any]]]
 
 
-class Repeat(torch.utils.data.Sampler[int]):
+class Repeat(Sampler[int]):
     """One epoch too long to finish, so that a small folder is not timed on its restarts."""
 
     def __init__(self, indices: Sequence[int]) -> None:
@@ -39,7 +40,7 @@ def loader_arguments(workload: Workload) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def start_torch(workload: Workload, **changes: Any) -> Iterator[Iterator[Any]]:
-    batches: Any = iter(torch.utils.data.DataLoader(**loader_arguments(workload) | changes))
+    batches: Any = iter(TorchLoader(**loader_arguments(workload) | changes))
     try:
         yield batches
     finally:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import distributed
 from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from ..isolation.streams import derive_seed
 from .permutation import permutation
@@ -142,7 +143,7 @@ def _batches(shares: Shares, rank: int, first: int, key: int | None) -> Iterator
         yield from (list(islice(indices, len(run))) for run in block)
 
 
-def install_samplers(loader: data.DataLoader[Any], arguments: dict[str, Any]) -> None:
+def install_samplers(loader: TorchLoader[Any], arguments: dict[str, Any]) -> None:
     """Replaces the samplers that torch's constructor has made from `arguments`."""
     dataset, batches = loader.dataset, arguments["batch_sampler"]
     if isinstance(dataset, data.IterableDataset) or not isinstance(dataset, Sized):

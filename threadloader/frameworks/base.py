@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from ..epochs.control import EpochControl
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class ControlledLoader(data.DataLoader[T_co]):
+class ControlledLoader(TorchLoader[T_co]):
     """The base of threadloader's DataLoader, with all that a patch may use beyond torch's."""
 
     @cached_property
@@ -19,7 +19,7 @@ class ControlledLoader(data.DataLoader[T_co]):
         """The loader's EpochControl. Made at first use, as a subclass may skip our constructor."""
         return EpochControl()
 
-    def _with_arguments_of(self, template: data.DataLoader[Any]) -> "ControlledLoader[Any]":
+    def _with_arguments_of(self, template: TorchLoader[Any]) -> "ControlledLoader[Any]":
         """Returns a new loader with this one's options, and torch's arguments from `template`."""
         raise NotImplementedError
 

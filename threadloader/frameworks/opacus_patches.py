@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from ..isolation.patching import divert, once
 from .base import ControlledLoader
@@ -39,11 +39,11 @@ class OpacusHook:
                 f"threadloader's options. Import opacus before you build the loader, {_REMEDY}.",
                 stacklevel=2,
             )
-        return data.DataLoader.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
+        return TorchLoader.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: Any) -> None:
-        data.DataLoader.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
+        TorchLoader.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
 
 
 def patch_opacus() -> None:
@@ -72,7 +72,7 @@ def _wrap(function: Any) -> None:
         if not isinstance(source, ControlledLoader):
             return rebuilt
         plain = source._with_arguments_of(rebuilt)
-        if type(rebuilt) is data.DataLoader:
+        if type(rebuilt) in (TorchLoader, type(plain)):  # ours may stand under torch's name
             return plain
         kinds: Any = type(rebuilt), type(plain)
         loader = object.__new__(threaded_subclass(*kinds))

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar, overload
 
-from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..frameworks.accelerate_patches import patch_accelerate
@@ -18,7 +18,7 @@ _MOST_ITEMS = 64  # a longer list is data, and not a pipeline's stages
 
 
 @overload
-def convert(loader: data.DataLoader[T]) -> DataLoader[T]: ...
+def convert(loader: TorchLoader[T]) -> DataLoader[T]: ...
 @overload
 def convert(loader: T) -> T: ...
 def convert(loader: Any) -> Any:
@@ -43,7 +43,7 @@ def _convert_within(value: Any, depth: int, done: dict[int, Any]) -> Any:
     if id(value) not in done:
         done[id(value)] = None  # what a cycle finds
         # By type(), since Accelerate's wrappers claim the class of the loader inside them.
-        if issubclass(type(value), data.DataLoader):
+        if issubclass(type(value), TorchLoader):
             done[id(value)] = _convert_loader(value)
         elif depth:
             done[id(value)] = _convert_wrapper(value, depth - 1, done)
@@ -75,7 +75,7 @@ def _convert_wrapper(wrapper: Any, depth: int, done: dict[int, Any]) -> Any:
     return twin
 
 
-def _convert_loader(loader: data.DataLoader[Any]) -> DataLoader[Any]:
+def _convert_loader(loader: TorchLoader[Any]) -> DataLoader[Any]:
     if isinstance(loader, DataLoader):
         return loader
     kind: Any = type(loader)
@@ -85,16 +85,16 @@ def _convert_loader(loader: data.DataLoader[Any]) -> DataLoader[Any]:
             raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
         return DataLoader._copy_of(loader, {})
     _require_torchs_iterator(kind)
-    ours = DataLoader if kind is data.DataLoader else threaded_subclass(kind, DataLoader)
+    ours = DataLoader if kind is TorchLoader else threaded_subclass(kind, DataLoader)
     twin: DataLoader[Any] = ours._copy_of(loader, {})
     for name, value in list(vars(twin).items()):
         if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
-            vars(twin)[name] = data.DataLoader.__iter__(twin)
+            vars(twin)[name] = TorchLoader.__iter__(twin)
     return twin
 
 
 def _require_torchs_iterator(kind: type) -> None:
-    for each in kind.__mro__[: kind.__mro__.index(data.DataLoader)]:
+    for each in kind.__mro__[: kind.__mro__.index(TorchLoader)]:
         code = getattr(vars(each).get("_get_iterator"), "__code__", None)
         if code and not {"super", "_get_iterator"} <= set(code.co_names):
             raise TypeError(

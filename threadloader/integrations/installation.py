@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import wraps
 from typing import Any
 
-from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..epochs.iterator import ThreadIterator
@@ -20,7 +20,7 @@ def install() -> AbstractContextManager[object]:
     """
     undo = ExitStack()
     for kind, name, replacement in (
-        (data.DataLoader, "_get_iterator", lambda self: ThreadIterator(self)),
+        (TorchLoader, "_get_iterator", lambda self: ThreadIterator(self)),
         (_BaseDataLoaderIter, "__init__", _warning_of_processes(_BaseDataLoaderIter.__init__)),
     ):
         undo.callback(setattr, kind, name, getattr(kind, name))
@@ -39,7 +39,7 @@ def _warning_of_processes(start: Any) -> Any:
     @wraps(start)
     def start_and_warn(iterator: Any, loader: Any) -> None:
         kind = type(loader)
-        has_own_iterator = kind._get_iterator is not data.DataLoader._get_iterator
+        has_own_iterator = kind._get_iterator is not TorchLoader._get_iterator
         if loader.num_workers and has_own_iterator and not isinstance(iterator, ThreadIterator):
             warnings.warn(
                 f"threadloader.install() does not reach {kind.__module__}.{kind.__qualname__}, "

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 
 from ..routes.choice import choose_route
 from .digests import Entry
@@ -62,7 +62,7 @@ class Report:
         )
 
 
-def verify(loader: data.DataLoader[Any], batches: int = 50, epochs: int = 2) -> Report:
+def verify(loader: TorchLoader[Any], batches: int = 50, epochs: int = 2) -> Report:
     """Loads the same batches on torch's worker processes and on threads, and compares them.
 
     The loader, its sampler and the program's random generators are left as they were.
@@ -72,7 +72,7 @@ def verify(loader: data.DataLoader[Any], batches: int = 50, epochs: int = 2) -> 
         batches: how many to take from each epoch.
         epochs: how many to start. Edits that outlast an epoch show only in the second.
     """
-    if not isinstance(loader, data.DataLoader):
+    if not isinstance(loader, TorchLoader):
         raise TypeError(f"loader must be a DataLoader, got {type(loader).__qualname__}")
     for name, value in (("batches", batches), ("epochs", epochs)):
         if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from torch.utils import data
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ..isolation.diagnostics import IsolationWarning
@@ -34,7 +35,7 @@ class Run:
     error: Exception | None = None
 
 
-class _TorchLoader(data.DataLoader[Any]):
+class _OnProcesses(TorchLoader[Any]):
     def _get_iterator(self) -> Any:  # also after install() has put torch's own class on threads
         return _MultiProcessingDataLoaderIter(self)
 
@@ -57,7 +58,7 @@ class _RecordingSampler:
 class Runner:
     """Runs copies of a loader, each from the present random states of the program and sampler."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: TorchLoader[Any]) -> None:
         self.settings = Settings.of(loader)
         self.workers = loader.num_workers or _WORKERS
         self.timeout = loader.timeout or _TIMEOUT_SECONDS
@@ -67,7 +68,7 @@ class Runner:
 
     def on_processes(self, batches: int, epochs: int, digests: bool = True) -> Run:
         arguments = self._arguments(multiprocessing_context=self._context)
-        return self._run(_TorchLoader, arguments, batches, epochs, digests)
+        return self._run(_OnProcesses, arguments, batches, epochs, digests)
 
     def on_threads(self, batches: int, epochs: int, digests: bool = True, **changes: Any) -> Run:
         options = {"native": self.settings.native, "isolation": self.settings.isolation}
