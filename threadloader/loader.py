@@ -14,11 +14,10 @@ from .engine.statistics import Stats
 from .epochs import state
 from .epochs.iterator import DeferredEpoch, ThreadIterator
 from .epochs.sharding import install_samplers
-from .frameworks.accelerate_patches import AccelerateHook, patch_accelerate
-from .frameworks.base import ControlledLoader
-from .frameworks.lightning_cache import keep_cache_under_lightning
-from .frameworks.lightning_patches import patch_lightning
-from .frameworks.opacus_patches import OpacusHook, patch_opacus
+from .integrations.accelerate import AccelerateHook, patch_accelerate
+from .integrations.base import ControlledLoader
+from .integrations.lightning import keep_cache_under_lightning, patch_lightning
+from .integrations.opacus import OpacusHook, patch_opacus
 from .routes.choice import choose_route
 from .routes.explanation import explain
 from .settings import OPTION_NAMES, Options, Settings

@@ -1,1 +1,1 @@
-"""Puts loaders that other code builds on threads."""
+"""One file for each library that builds or drives loaders, and `convert`, `install` and `run`."""

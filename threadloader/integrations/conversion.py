@@ -5,11 +5,11 @@ from typing import Any, TypeVar, overload
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..frameworks.accelerate_patches import patch_accelerate
-from ..frameworks.opacus_patches import patch_opacus
-from ..frameworks.subclasses import threaded_subclass
 from ..isolation.kinds import instance_dict, is_instance, package_of, slots_of
 from ..loader import DataLoader
+from .accelerate import patch_accelerate
+from .opacus import patch_opacus
+from .subclasses import threaded_subclass
 
 T = TypeVar("T")
 
