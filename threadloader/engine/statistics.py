@@ -77,6 +77,8 @@ class Stats:
             rows.append(("skipped", f"{len(self.skipped):,} samples, listed in .skipped"))
         return "\n".join([*(f"{name:<13}{value}" for name, value in rows), self.verdict])
 
+    __repr__ = __str__  # for a notebook cell's value
+
 
 @dataclass
 class Counters:
