@@ -5,7 +5,7 @@ number, and ignore it after set_epoch() with another.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,11 +47,27 @@ def forget_loaded_state(dataset: Any) -> None:
             stream._starting_state_dict = None
 
 
+def buffering_streams(dataset: Any) -> list[Any]:
+    """Returns the streams if one has a shuffle buffer, whose samples a state would lose."""
+    streams = _streams_in(dataset)
+    return streams if any(_has_buffer(each._ex_iterable) for each in streams) else []
+
+
+def _has_buffer(stage: Any) -> bool:
+    if is_instance(stage, _MODULE, "BufferShuffledExamplesIterable") and stage.buffer_size > 1:
+        return True
+    inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
+    return any(_has_buffer(each) for each in inner if each is not None)
+
+
 @contextmanager
-def in_saved_epoch(streams: list[Any]) -> Iterator[None]:
+def in_saved_epoch(streams: list[Any], numbers: Sequence[int] = ()) -> Iterator[None]:
+    """Puts the streams in the epochs of their states, or else in those of `numbers`."""
     epochs = [stream._epoch for stream in streams]  # tensors that all workers share
     for stream in streams:
         stream._epoch = (_stored_state(stream) or {}).get("epoch", stream._epoch)
+    for stream, number in zip(streams, numbers, strict=False):
+        stream._epoch = number
     try:
         yield
     finally:
