@@ -276,3 +276,9 @@ def test_the_gil_stays_off(monkeypatch):
         print(sys._is_gil_enabled(), threadloader.vision.kernel.MISSING)
     """
     assert run_script(source) == "False None\n"
+
+
+def test_reports_show_their_lines_as_a_cells_value():
+    list(loader := DataLoader(range(4)))
+    for report in (loader.explain(), loader.stats()):
+        assert repr(report) == str(report) and "\n" in repr(report)

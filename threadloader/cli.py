@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import __version__
+from .caching.sizes import check_size
 from .vision import kernel
 
 PROGRAM = "threadloader"
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except KeyboardInterrupt:
+        if arguments.run is _run:  # the program's own, which ends as under Python
+            raise
         return 130
 
 
@@ -48,11 +51,17 @@ def _parser() -> argparse.ArgumentParser:
         "--workers", type=_count, help="threads (default: one per CPU; 32 for a URL)"
     )
 
-    run = command("run", _run, "run a script with every torch DataLoader on threads")
-    run.usage = f"{PROGRAM} run [-h] SCRIPT [ARGS ...]"
-    # One argument for both, or argparse would take a `--` from the script's.
-    script = "a Python file and its arguments"
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help=script)
+    run = command("run", _run, "run a program with every torch DataLoader on threads")
+    run.usage = f"{PROGRAM} run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    add = run.add_argument
+    add("--cache", type=_size, metavar="SIZE", help="each loader's cache=, such as 8GB")
+    add("--seed", type=int, metavar="N", help="each loader's seed=")
+    add("--workers", type=_workers, metavar="N", help="num_workers for each map-style dataset")
+    add("--report", action="store_true", help="print each loader's explain() and stats() at exit")
+    add("-m", action="store_true", dest="is_module", help="the program is a module")
+    # One argument for both, or argparse would take a `--` from the program's.
+    program = "a Python file, a module or a console script, and its arguments"
+    add("program", nargs=argparse.REMAINDER, metavar="PROGRAM", help=program)
     return parser
 
 
@@ -82,14 +91,31 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from .integrations.script import run_script
+    from .integrations.script import find_program, run
 
-    path, *rest = arguments.script or [""]
-    if not Path(path).is_file():
-        print(f"{PROGRAM} run: error: SCRIPT must be a Python file, not {path!r}", file=sys.stderr)
+    program = find_program(["-m"] * arguments.is_module + arguments.program)
+    if program is None:
+        name = "".join(arguments.program[:1])
+        problem = f"SCRIPT must be a Python file, or COMMAND a console script, not {name!r}"
+        print(f"{PROGRAM} run: error: {problem}", file=sys.stderr)
         return 2
-    run_script(path, rest)
+    options = {"cache": arguments.cache, "seed": arguments.seed}
+    given = {name: value for name, value in options.items() if value is not None}
+    run(program, arguments.workers, given, arguments.report)
     return 0
+
+
+def _size(text: str) -> int | None:
+    try:
+        return check_size(int(text) if text.isdecimal() else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _workers(text: str) -> int | str:
+    if not (text.isdecimal() or text == "auto"):
+        raise argparse.ArgumentTypeError(f"expected a whole number or auto, not {text!r}")
+    return text if text == "auto" else int(text)
 
 
 def _count(text: str) -> int:

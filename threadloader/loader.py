@@ -17,12 +17,17 @@ from .epochs.sharding import install_samplers
 from .integrations.accelerate import AccelerateHook, patch_accelerate
 from .integrations.base import ControlledLoader
 from .integrations.lightning import keep_cache_under_lightning, patch_lightning
-from .integrations.opacus import OpacusHook, patch_opacus
+from .integrations.opacus import OpacusHook, patch_opacus, signalling
 from .routes.choice import choose_route
-from .routes.explanation import explain
 from .settings import OPTION_NAMES, Options, Settings
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _Text(str):
+    """A string that shows its lines as a notebook cell's value too."""
+
+    __repr__ = str.__str__
 
 
 class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
@@ -140,6 +145,10 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         patch_lightning()  # for a loader built before its import: it asks this, and then resumes
         return super().__len__()
 
+    @property
+    def _index_sampler(self) -> Any:
+        return signalling(super()._index_sampler)
+
     def _get_iterator(self) -> ThreadIterator:
         return ThreadIterator(self, self._epoch_control)
 
@@ -151,14 +160,11 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
 
         Once an epoch has run, it also says what the kernel did with the images.
         """
-        history = self._epoch_control.history
-        return explain(Settings.of(self), history.counters.images, history.cache)
+        return _Text(self._epoch_control.history.explain(Settings.of(self)))
 
     def stats(self) -> Stats:
         """Reports where the time has gone so far. Print it for a table and a verdict."""
-        history, workers = self._epoch_control.history, self.num_workers
-        pace = history.chosen_pace(workers)
-        return history.counters.summarise(workers, pace, automatic_workers(), history.cache.used)
+        return self._epoch_control.history.stats(Settings.of(self))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the last batch that the latest iterator delivered."""

@@ -60,6 +60,14 @@ class Options:
 OPTION_NAMES = tuple(field.name for field in fields(Options))
 
 
+def length_of(dataset: Any) -> int:
+    """0 if it has none."""
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     """Our options and torch's arguments, read from a loader when an epoch starts."""
@@ -111,11 +119,7 @@ class Settings(Options):
 
     @property
     def dataset_length(self) -> int:
-        """0 if it has none."""
-        try:
-            return len(self.dataset)
-        except (TypeError, NotImplementedError):
-            return 0
+        return length_of(self.dataset)
 
     @property
     def iterable(self) -> bool:

@@ -4,6 +4,7 @@ import json
 import random
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +23,6 @@ from tests.epochs.samplers import ORDERS, Rewinding
 from tests.loaders import Samples, Shards, assert_same, draw, seed_everything
 from tests.pictures import make_folder, train_recipe
 from threadloader import DataLoader
-
-pytestmark = pytest.mark.filterwarnings("error:.*resumes by replay")
 
 
 def through_a_file(state):
@@ -263,19 +262,81 @@ class Shuffles(IterableDataset):
         return iter((self.generator or random.Random(self.round)).sample(range(12), 12))
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
-def test_a_replay_restores_the_datasets_generator_and_warns_of_other_state(options):
-    def in_second_epoch(generator):
-        def make():
-            return DataLoader(Shuffles(generator()), None, **options)
+class CountsAtItsEnd(IterableDataset):
+    def __init__(self):
+        self.stages = [SimpleNamespace(base_seed=3)]
 
+    def __iter__(self):
+        yield from random.Random(self.stages[0].base_seed).sample(range(12), 12)
+        self.stages[0].base_seed += 100
+
+
+class CountsOutOfSight(IterableDataset):
+    def __init__(self):
+        self.seeds = []
+
+    def __iter__(self):
+        self.seeds.append(None)
+        return iter(random.Random(len(self.seeds)).sample(range(12), 12))
+
+
+KEEPING_THE_STREAM = [{}, {"num_workers": 2, "persistent_workers": True}]
+
+
+@pytest.mark.parametrize("options", KEEPING_THE_STREAM)
+@pytest.mark.parametrize(
+    "stream", [lambda: Shuffles(random.Random(0)), lambda: Shuffles(None), CountsAtItsEnd]
+)
+@pytest.mark.parametrize("legs", [[29], [24, 1, 30], [25, 23], [12, 12, 12]])
+def test_a_stream_that_differs_from_pass_to_pass_resumes_in_any_epoch(options, stream, legs):
+    def make():
+        return DataLoader(stream(), None, **options)
+
+    def endless(loader):
+        return itertools.chain.from_iterable(itertools.repeat(loader))
+
+    loader, seen = make(), []
+    for steps in [*legs, 40]:
+        seen += take(endless(loader), steps)
+        loader = resumed(loader, make)
+    assert seen == take(endless(make()), len(seen))
+
+
+@pytest.mark.parametrize("options", KEEPING_THE_STREAM)
+def test_an_epoch_that_ran_to_its_end_leaves_the_streams_count(options):
+    def make():
+        return DataLoader(CountsAtItsEnd(), None, **options)
+
+    list(loader := make()), list(loader)
+    assert list(resumed(loader, make)) == list(loader)
+
+
+def test_the_first_ranks_count_of_passes_serves_the_others(monkeypatch):
+    def in_second_epoch(rank):
+        monkeypatch.setenv("RANK", str(rank))
         list(loader := make())
         take(batches := iter(loader), 5)
-        return list(resumed(loader, make)), list(batches)
+        return loader, batches
 
-    assert_same(*in_second_epoch(lambda: random.Random(0)))
-    with pytest.warns(UserWarning, match="Shuffles resumes by replay"):
-        in_second_epoch(lambda: None)
+    def make():
+        return DataLoader(Shuffles(None), None, num_workers=1, persistent_workers=True)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    (first, _), (_, rest) = in_second_epoch(0), in_second_epoch(1)
+    assert list(resumed(first, make)) == list(rest)
+
+
+@pytest.mark.parametrize("options", KEEPING_THE_STREAM)
+def test_a_replay_that_begins_differently_is_refused_or_starts_again(options):
+    loader, strict, lenient = (DataLoader(CountsOutOfSight(), None, **options) for _ in range(3))
+    whole = list(loader)
+    take(loader, 5)
+    strict.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="does not begin as it did"):
+        iter(strict)
+    lenient.load_state_dict(loader.state_dict(), strict=False)
+    with pytest.warns(UserWarning, match="starts epoch 1 again"):
+        assert sorted(lenient) == sorted(whole)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])

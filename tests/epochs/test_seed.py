@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import RandomSampler, Subset, TensorDataset, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import CIFAR10, ImageFolder
 
@@ -69,3 +69,13 @@ def test_no_two_samples_get_the_same_draws():
 def test_it_needs_isolation():
     with pytest.raises(ValueError, match="isolation"):
         DataLoader(Samples(1), seed=0, isolation="none")
+
+
+@pytest.mark.parametrize("name", ["rank", "data_parallel_rank"])
+def test_the_samplers_rank_decides_the_draws(name, monkeypatch):
+    def draws(global_rank, rank):
+        monkeypatch.setenv("RANK", str(global_rank))
+        setattr(sampler := RandomSampler(range(4)), name, rank)
+        return str(list(DataLoader(Samples(4, draw), 4, sampler=sampler, seed=0)))
+
+    assert draws(0, 0) == draws(1, 0) != draws(1, 1)

@@ -89,16 +89,46 @@ def test_set_epoch_selects_the_epoch():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("resumed", [False, True])
-def test_a_peek_warns_unless_set_epoch_undoes_it(resumed):
+def test_set_epoch_undoes_a_peek(resumed):
     with as_rank(0, 2):
-        loader, unset, other = (sharded(9, 2, seed=0) for _ in range(3))
+        loader, other = (sharded(9, 2, seed=0) for _ in range(2))
         if resumed:
-            loader.load_state_dict(other.state_dict())
-        next(iter(loader)), next(iter(unset))
+            next(iter(other))
+            for each in (loader, other):
+                each.load_state_dict(other.state_dict())
+        next(iter(loader))
         loader.sampler.set_epoch(0)
         assert [list(loader), list(loader)] == [list(other), list(other)]
-        with pytest.warns(UserWarning, match="after one batch.*set_epoch"):
-            iter(unset)
+
+
+def test_a_pass_before_the_process_group_does_not_count():
+    loader, other = (sharded(9, 2, seed=0) for _ in range(2))
+    list(loader)
+    with as_rank(0, 2):
+        assert list(loader) == list(other)
+
+
+@pytest.mark.parametrize("count", range(17, 33))
+def test_with_skip_no_batch_is_less_than_half_full(count):
+    shares = on_ranks(2, lambda: list(sharded(count, 8, False, on_error="skip")))
+    assert in_global_order(shares) == list(range(count))
+    assert len(shares[0]) == len(shares[1]) == 2 and min(map(len, sum(shares, []))) >= 4
+
+
+@pytest.mark.parametrize("before, after", itertools.product(["raise", "skip"], repeat=2))
+def test_the_last_step_resumes_however_it_was_cut(before, after):
+    def first_step():
+        loader = sharded(19, 8, False, on_error=before)
+        return next(iter(loader)), loader.state_dict()
+
+    def rest():
+        (loader := sharded(19, 8, False, on_error=after)).load_state_dict(state)
+        return sum(loader, [])
+
+    (first, state), (second, _) = on_ranks(2, first_step)
+    if before == "raise":  # as in a state without the field
+        del state["layout"]["spreads"], state["position"]["spreads"]
+    assert sum(on_ranks(2, rest), first + second) == list(range(19))
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 
 from tests.loaders import Samples, assert_same, seed_everything
+from threadloader import install
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +21,17 @@ ROOT = Path(__file__).parents[2]
 def no_processes():
     with mock.patch.object(BaseProcess, "start", side_effect=AssertionError("a process started")):
         yield
+
+
+class Installed:
+    """A loader whose epochs run under install()."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        with install():
+            yield from self.loader
 
 
 def noisy(dataset, index):

@@ -250,3 +250,9 @@ def test_without_base_dataloader_its_wrapper_stays_and_there_is_a_warning():
         with pytest.raises(RuntimeError, match="shard=True"):
             accelerate.Accelerator().prepare(threadloader.DataLoader(range(2), shard=True))
     """)
+
+
+def test_gather_for_metrics_cuts_nothing_off_when_the_last_batch_is_dropped():
+    accelerator = accelerate.Accelerator()
+    loader = accelerator.prepare(DataLoader(numbers(9, broken=[8]), 4, on_error="skip"))
+    assert indices(map(accelerator.gather_for_metrics, loader)) == list(range(8))

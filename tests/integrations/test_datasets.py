@@ -24,7 +24,7 @@ def stream():
 
 
 def with_shuffled_shards(shards=4):
-    """What a larger buffer holds is not in the stream's state."""
+    """With a larger buffer it would resume by replay, and not through its state."""
     parameters = inspect.signature(datasets.IterableDataset.shuffle).parameters
     # Nor can it load a state of interleaved shards in a worker, with any loader.
     one_by_one = dict.fromkeys({"max_buffer_input_shards"} & parameters.keys(), 1)
@@ -148,4 +148,19 @@ def test_the_saved_epoch_is_finished_whatever_set_epoch_says(options, wrap, batc
         dataset.set_epoch(2)
     if expected:
         assert ids(resumed) == expected
+    assert ids(resumed) == ids(loader)
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=["inline", "workers", "persistent"])
+@pytest.mark.parametrize("wrap", [Holder, lambda dataset: dataset], ids=["held", "bare"])
+@pytest.mark.parametrize("batches", [1, 3])
+def test_what_a_shuffle_buffer_held_is_not_lost(options, wrap, batches):
+    old, new = (stream().shuffle(seed=1, buffer_size=5) for _ in range(2))
+    loader, resumed = DataLoader(wrap(old), 4, **options), DataLoader(wrap(new), 4, **options)
+    old.set_epoch(1)
+    seen = ids(islice(loader, batches))
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    assert seen + ids(resumed) == ids(loader)
+    for dataset in (old, new):
+        dataset.set_epoch(2)
     assert ids(resumed) == ids(loader)

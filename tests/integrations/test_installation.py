@@ -3,11 +3,22 @@ import pickle
 
 import pytest
 from torch.utils import data
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
 
-from tests.integrations.checks import assert_same_as_forked, indices, no_processes, numbers
-from tests.loaders import Samples, forked_loader, run_script
-from threadloader import install
+from tests.integrations.checks import (
+    Installed,
+    assert_same_as_forked,
+    indices,
+    no_processes,
+    numbers,
+    rows,
+)
+from tests.loaders import Samples, assert_same, forked_loader, run_script
+from tests.pictures import eval_recipe, make_folder
+from threadloader import DataLoader, install
+from threadloader.integrations.takeover import Takeover
 
 
 def loads_here(loader):
@@ -16,15 +27,6 @@ def loads_here(loader):
 
 def pid_loader():
     return forked_loader(Samples(2, lambda self, i: os.getpid()), batch_size=None, num_workers=1)
-
-
-class Installed:
-    def __init__(self, loader):
-        self.loader = loader
-
-    def __iter__(self):
-        with install():
-            yield from self.loader
 
 
 @pytest.mark.parametrize(
@@ -84,16 +86,71 @@ def test_persistent_workers_start_again_after_a_failed_start():
 
 
 def test_a_loader_with_processes_of_its_own_is_named_and_still_works(recwarn):
-    stateful = pytest.importorskip("torchdata.stateful_dataloader")
-    loader = stateful.StatefulDataLoader(numbers(), 4, num_workers=1)
-    with install(), install(), pytest.warns(UserWarning, match="reach.*StatefulDataLoader") as said:
-        assert indices(loader) == list(range(12)) and "_snapshot" in loader.state_dict()
+    class Forking(data.DataLoader):
+        def _get_iterator(self):
+            return _MultiProcessingDataLoaderIter(self)
+
+    loader = Forking(numbers(), 4, num_workers=1)
+    with install(), install(), pytest.warns(UserWarning, match="reach.*Forking") as said:
+        assert indices(loader) == list(range(12))
     assert sum("install()" in str(each.message) for each in said) == 1
     recwarn.clear()
     list(loader)
-    with install():
-        list(stateful.StatefulDataLoader(numbers())), list(pid_loader())
     assert not any("install()" in str(each.message) for each in recwarn)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_a_seed_gives_the_epochs_of_our_own_loader(options):
+    loader, ours = (
+        data.DataLoader(numbers(), 4, True, **options),
+        DataLoader(numbers(), 4, True, seed=3),
+    )
+    with install(seed=3):
+        assert [rows(loader), rows(loader)] == [rows(ours), rows(ours)]
+        if not options:
+            assert b"threadloader." not in pickle.dumps(loader)
+
+
+def test_a_loader_that_is_built_anew_for_each_epoch_does_not_repeat_the_first():
+    def epochs():
+        with install(seed=3):
+            return [str(rows(data.DataLoader(numbers(), 4, True))) for _ in range(3)]
+
+    assert len(set(epochs())) == 3 and epochs() == epochs()
+
+
+def test_the_cache_lasts_from_epoch_to_epoch(tmp_path):
+    dataset = ImageFolder(make_folder(tmp_path), eval_recipe(v1))
+    for path, _ in dataset.samples:
+        os.utime(path, (0, 0))
+    loader = data.DataLoader(dataset, 8, num_workers=2)
+    with install(cache="64MB"):
+        epochs = [list(loader) for _ in range(2)]
+    assert_same(*epochs)
+    assert Takeover.of(loader).control.history.counters.cache_hits == len(dataset)
+
+
+def test_num_workers_replaces_that_of_a_map_style_dataset_alone():
+    class Undivided(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    def workers(_, index):
+        return data.get_worker_info().num_workers
+
+    loader = data.DataLoader(Samples(2, workers), None)
+    with install(num_workers=3):
+        assert list(loader) == [3, 3] and loader.num_workers == 0
+        assert list(data.DataLoader(Undivided(), None)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "options", [{"shard": True}, {"cache": "lots"}, {"num_workers": -1}, {"sed": 0}]
+)
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        install(**options)
+    assert not loads_here(pid_loader())
 
 
 def test_ours_may_be_assigned_in_place_of_torchs():

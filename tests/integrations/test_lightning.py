@@ -1,8 +1,11 @@
-import pytest
+from contextlib import nullcontext
 
-from tests.integrations.checks import no_processes, numbers, rows
+import pytest
+import torch
+
+from tests.integrations.checks import no_processes, noisy, numbers, rows
 from tests.loaders import forked_loader, run_script
-from threadloader import DataLoader
+from threadloader import DataLoader, install
 from threadloader.settings import Settings
 
 lightning = pytest.importorskip("lightning")
@@ -114,3 +117,66 @@ def test_a_missing_private_name_skips_the_patch_with_one_warning():
         assert len(caught) == 1 and "_combined_loader_states_to_load" in str(caught[0].message)
         assert module._FitLoop._load_combined_loader_states is print
     """)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (noisy(self, index) for index in torch.randperm(12).tolist())
+
+
+@pytest.mark.parametrize(
+    ("saving", "settings", "steps"),
+    [
+        ("step", {}, [1, 2, 3, 4]),
+        ("epoch", {}, [3, 6]),
+        ("epoch", {"reload_dataloaders_every_n_epochs": 1}, [3]),
+        ("validation", {"limit_val_batches": 1}, [3]),
+        ("validation", {"limit_val_batches": 1, "val_check_interval": 2}, [2, 5]),
+    ],
+)
+def test_a_resumed_stream_has_the_batch_that_was_read_ahead(tmp_path, saving, settings, steps):
+    def make():
+        return DataLoader(Stream(), 4, num_workers=1, seed=1)
+
+    whole = fit(make, tmp_path, saving=saving, **settings)
+    loader = make()
+    assert [epoch_rows(whole, epoch) for epoch in range(3)] == [rows(loader) for _ in range(3)]
+    for step in steps:
+        rest = fit(make, resume=tmp_path / f"step={step}.ckpt", **settings)
+        assert rest == {"steps": whole["steps"][step:], "weight": whole["weight"]}
+
+
+def test_a_state_from_after_the_fit_has_that_batch_too():
+    loader, resumed = (DataLoader(Stream(), 4, seed=1) for _ in range(2))
+    seen = epoch_rows(fit(lambda: loader, max_steps=1), 0)
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + rows(resumed) == rows(DataLoader(Stream(), 4, seed=1))
+
+
+class Unsized(torch.utils.data.BatchSampler):
+    def __len__(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("batches", [torch.utils.data.BatchSampler, Unsized])
+@pytest.mark.parametrize("installed", [False, True])
+def test_predictions_are_labelled_with_the_samples_that_were_not_skipped(installed, batches):
+    class Writer(lightning.pytorch.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, indices, *_):
+            assert indices == prediction[:, 0].tolist()
+
+        def write_on_epoch_end(self, trainer, model, predictions, indices):
+            written.extend(indices)
+
+    dataset, written = numbers(broken=[1, 3, 4, 5, 11]), []
+    sampler = batches(torch.utils.data.SequentialSampler(dataset), 3, False)
+    if installed:
+        loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler, num_workers=2)
+    else:
+        loader = DataLoader(dataset, batch_sampler=sampler, num_workers=2, on_error="skip")
+    model = Recorder(None)
+    model.predict_step = lambda batch: batch
+    quiet = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False}
+    with install(on_error="skip") if installed else nullcontext():
+        lightning.Trainer(callbacks=Writer("batch_and_epoch"), **quiet).predict(model, loader)
+    assert written == [[[0, 2], [6, 7, 8], [9, 10]]]

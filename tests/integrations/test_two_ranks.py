@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from tests.integrations.checks import ROOT, child_environment, free_port, rows
+from tests.loaders import assert_same
+from tests.pictures import make_folder
 
 pytest.importorskip("accelerate")
 pytest.importorskip("lightning")
@@ -18,6 +20,7 @@ from tests.integrations.training import epoch_rows, fit
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    make_folder(folder / "pictures")
     shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with open(folder / "log", "w") as log:
         processes = [
@@ -73,10 +76,54 @@ def test_both_ranks_resume_from_lightnings_one_checkpoint(results, step):
         assert rest == {"steps": whole["steps"][step:], "weight": whole["weight"]}
 
 
-def test_ranks_with_different_seeds_are_warned(results):
-    assert results("seeds", "5") == results("seeds", "6") == [[], []]
-    (warning,) = sum(results("seeds", "rank"), [])
-    assert "one seed for all ranks" in warning
+def test_ranks_with_different_seeds_are_refused(results):
+    assert results("seeds", "same") == [[None, None]] * 2
+    (error,) = filter(None, results("seeds", "rank"))
+    assert "one seed for all ranks" in error
+
+
+@pytest.mark.parametrize(
+    "run, epoch",
+    [
+        *((f"alone{how}", 0) for how in ("", ", no barrier", ", twice")),
+        ("before prepare", 0),
+        ("resumed", 0),
+        ("together", 1),
+        ("training", 1),
+    ],
+)
+def test_a_pass_that_is_broken_off_counts_only_if_all_ranks_made_it(results, run, epoch):
+    loader, (first, second) = sharded(), results("looks", run)
+    expected = [sorted(rows(loader)) for _ in range(3)][epoch : epoch + 2]
+    assert [sorted(first[number] + second[number]) for number in range(2)] == expected
+
+
+def test_a_whole_pass_on_one_rank_is_refused_at_the_next(results):
+    (error,) = filter(None, results("looks", "whole pass"))
+    assert "set_epoch" in error
+
+
+def test_ranks_with_the_same_share_get_the_same_pixels(results):
+    assert_same(*results("plain", "peers"))
+
+
+def test_one_bad_file_costs_no_rank_a_step(results):
+    first, second = results("plain", "one bad file")
+    assert len(first) == len(second) == 2 and sorted(sum(first + second, [])) == list(range(514))
+
+
+def test_lightnings_means_hold_for_unequal_shares(results):
+    assert results("lightning", "validated") == [{"mean": 10, "accuracy": 1}] * 2
+
+
+def test_gather_for_metrics_gives_each_good_sample_once(results):
+    good = [index for index in range(22) if index not in (1, 6, 17, 20)]
+    assert results("accelerate", "skipping") == [[good] * 4] * 2
+
+
+def test_dispatching_is_refused_with_skip(results):
+    for error in sum(results("accelerate", "dispatched, skipping"), []):
+        assert "dispatch_batches=False" in error
 
 
 def test_neither_framework_shards_a_second_time(results):

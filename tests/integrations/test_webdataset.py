@@ -4,8 +4,8 @@ from itertools import islice
 import pytest
 import torch
 
-from tests.integrations.checks import assert_same_as_forked, no_processes
-from tests.loaders import forked_loader
+from tests.integrations.checks import assert_same_as_forked, no_processes, through_a_file
+from tests.loaders import assert_same, forked_loader
 from tests.pictures import encode, picture
 from threadloader import DataLoader, convert
 
@@ -90,3 +90,27 @@ def test_the_remedy_in_that_warning_works(shards):
     resumed.load_state_dict(loader.state_dict())
     rest = labels(resumed)
     assert rest == labels(batches) and sorted(seen + rest) == list(range(18))
+
+
+def test_persistent_workers_resume_their_own_count_of_epochs(shards):
+    def make():
+        return DataLoader(pipeline(shards), 2, num_workers=2, seed=0, persistent_workers=True)
+
+    loader, resumed = make(), make()
+    earlier = [labels(loader), labels(loader)]
+    seen = labels(islice(batches := iter(loader), 3))
+    resumed.load_state_dict(through_a_file(loader.state_dict()))
+    rest = list(resumed)
+    assert_same(rest, list(batches))
+    assert sorted(seen + labels(rest)) == list(range(18)) and seen + labels(rest) not in earlier
+    assert_same(list(resumed), list(loader))
+
+
+def test_a_shuffle_from_the_clock_is_not_replayed(shards):
+    def make():
+        samples = webdataset.WebDataset(shards, shardshuffle=False).shuffle(4)
+        return DataLoader(samples.decode().to_tuple("jpg", "cls"), 4)
+
+    next(iter(loader := make()))
+    with pytest.raises(ValueError, match="random source of its own"):
+        make().load_state_dict(loader.state_dict())

@@ -8,9 +8,12 @@ from typing import Any
 
 from ..batches.delivery import Delivery, check_device
 from ..caching.cache import Cache
+from ..engine.cores import automatic_workers
 from ..engine.pacing import Pacer
-from ..engine.statistics import Counters
+from ..engine.statistics import Counters, Stats
 from ..routes.base import Route
+from ..routes.epoch_counters import Baseline
+from ..routes.explanation import explain
 from ..settings import Settings
 from .order import Order
 from .position import Position
@@ -26,11 +29,15 @@ class History:
         self.saved = saved  # where the next iter() resumes
         self.strict = strict  # as given to load_state_dict; None if no state has been loaded
         self.warned: set[str] = set()
-        self.has_compared_seeds = False  # with the other ranks, under `shard=True`
+        self.has_compared_seeds = False  # with the other ranks, if they share out one order
+        self.epoch_was_set = False  # by the program or its framework, since the latest iter()
+        self.stream_baseline: Baseline | None = None
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cache = Cache()  # shared with the loaders that a framework makes from this one
-        self._order: Order | None = None  # of the latest iter()
+        self.order: Order | None = None  # of the latest iter()
+        self._before = epochs_begun, saved  # that iter()
+        self.as_handed_on: History | None = None  # while a framework holds back the latest batch
         self._delivery: Delivery | None = None
         self._delivery_arguments: object = None
         self._pacer: Pacer | None = None
@@ -41,10 +48,19 @@ class History:
 
     @property
     def position(self) -> Position | None:
-        return self.saved or (self._order.checkpoint() if self._order else None)
+        return self.saved or (self.order.checkpoint() if self.order else None)
 
     def restore(self, epochs_begun: int, position: Position | None) -> None:
-        self.epochs_begun, self.saved, self._order = epochs_begun, position, None
+        self.epochs_begun, self.saved, self.order = epochs_begun, position, None
+        self.as_handed_on = None
+
+    def undo_last_pass(self) -> None:
+        self.restore(*self._before)
+
+    def as_of_now(self) -> "History":
+        """Returns a history that stays at this position. It is cheap enough for every batch."""
+        position = self.position
+        return History(self.epochs_begun, position and position.resumed_on(position.rank))
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -52,7 +68,9 @@ class History:
             warnings.warn(message, stacklevel=2)
 
     def begin(self, order: Order) -> None:
-        self.epochs_begun, self.saved, self._order = order.position.epoch + 1, None, order
+        self._before, self.epoch_was_set = (self.epochs_begun, self.saved), False
+        self.epochs_begun, self.saved, self.order = order.position.epoch + 1, None, order
+        self.as_handed_on = None
         self.counters.images.clear()
 
     def delivery_for(self, settings: Settings, pin: bool) -> Delivery:
@@ -77,6 +95,14 @@ class History:
     def chosen_pace(self, workers: int) -> int:
         pacer = self._pacer
         return pacer.chosen if pacer and pacer.chosen < pacer.workers else workers
+
+    def explain(self, settings: Settings) -> str:
+        return explain(settings, self.counters.images, self.cache)
+
+    def stats(self, settings: Settings) -> Stats:
+        workers = settings.num_workers
+        pace = self.chosen_pace(workers)
+        return self.counters.summarise(workers, pace, automatic_workers(), self.cache.used)
 
     def close(self) -> None:
         for iterator in list(self.iterators):

@@ -13,14 +13,17 @@ from ..isolation.streams import derive_seed
 from ..routes.base import Route
 from ..routes.choice import RouteChoice, choose_route
 from ..routes.dataset_edits import make_route
+from ..routes.epoch_counters import Baseline
 from ..routes.records import Epoch
 from ..routes.stream import state_between_epochs
 from ..settings import Settings
+from .agreement import require_agreement, settle_last_pass, shares_one_order
 from .control import EpochControl, SeedRanks
 from .order import Order, draw_base_seed
 from .position import Position, rank_and_world_size
 from .prefetcher import END, Prefetcher
-from .setup_warnings import warn_of_peek, warn_of_setup
+from .sampler import rank_of
+from .setup_warnings import warn_of_setup
 from .sharded_order import ShardedOrder, shard_sampler_of
 from .state import STRICT_ADVICE, fit_to_group, start_again
 from .timer import LoopTimer
@@ -30,7 +33,16 @@ from .workers import DatasetState, WorkerGroup
 class ThreadIterator(_BaseDataLoaderIter):
     """What iter(loader) returns. No worker refers to it, so dropping it ends the threads."""
 
-    def __init__(self, loader: DataLoader[Any], control: EpochControl | None = None) -> None:
+    _workers = ()  # torch's processes. ultralytics shuts down only an iterator that has the name.
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        control: EpochControl | None = None,
+        view: Callable[[Any], Any] = lambda loader: loader,
+    ) -> None:
+        """`view` returns what to read in the place of the loader, as each epoch starts."""
+        self._view, given, loader = view, loader, view(loader)
         loader.check_worker_number_rationality()
         if loader.num_workers == 0 and loader.timeout:
             raise AssertionError("timeout needs num_workers > 0")
@@ -42,15 +54,20 @@ class ThreadIterator(_BaseDataLoaderIter):
         self._prefetcher: Prefetcher | None = None
         self._closed = False
         self._history.iterators.add(self)  # first, so that close() finds it after a Ctrl-C
-        self._reset(loader, first_iter=True)
+        self._reset(given, first_iter=True)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Starts an epoch. torch calls this again for each later epoch of persistent workers."""
+        loader = self._view(loader)
         if self._group is None or self._group.pool.stopped or self._group.pool.is_forked_copy:
             self._group, self._prefetcher, first_iter = None, None, True
         self._closed = False
+        settings = Settings.of(loader)
+        if shares_one_order(settings, self._control):
+            settle_last_pass(settings, self._history)
+            require_agreement(settings, self._history)
         if self._history.saved and self._history.saved.ranks:
-            fit_to_group(Settings.of(loader), self._history)
+            fit_to_group(settings, self._history)
         self._timer, resumes = LoopTimer(self._history.counters), self._history.saved is not None
         try:
             if self._prefetcher is not None:
@@ -72,7 +89,7 @@ class ThreadIterator(_BaseDataLoaderIter):
             # A resumed run has restored the program's generators to the middle of the epoch.
             with keeping_global_states():
                 self._prefetcher = self._start_epoch(loader, first)
-            if saved.streams and not strict:
+            if saved.streams:
                 self._prefetcher.confirm_start()
         except Exception as error:
             if strict:
@@ -90,13 +107,15 @@ class ThreadIterator(_BaseDataLoaderIter):
         """Sets up the order, the route and the workers, and submits the first jobs."""
         settings, (rank, _) = Settings.of(loader), rank_and_world_size()
         choice = choose_route(settings)
-        ranks = self._control.seed_ranks or SeedRanks(rank, rank)
+        ranks = self._control.seed_ranks or _seed_ranks(settings, rank)
         order = self._new_order(settings, rank, ranks.order, first)
         warn_of_setup(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
         epoch = self._seed_epoch(settings, order.position, ranks.samples)
         route = make_route(choice, epoch)
         group = self._workers_for(route, choice, order.position)
+        self._announce = getattr(settings.index_sampler, "announce_batch", None)
+        self._skips = settings.on_error == "skip"
         self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
         prefetcher = Prefetcher(route, order, group, self._history.counters)
         prefetcher.start(self._pacer)
@@ -113,8 +132,6 @@ class ThreadIterator(_BaseDataLoaderIter):
             last, was_resumed = self._history.position, self._history.strict is not None
             undoes_peek = last and last.epoch == sampler.epoch and last.is_peek
             self._control.set_next_epoch(sampler.epoch, was_resumed and not undoes_peek)
-        elif sampler.shuffle and sampler.num_replicas > 1 and sampler.shares().steps > 1:
-            warn_of_peek(self._history)
         position = self._first_position(rank, first)
         sampler.epoch, sampler.epoch_was_set = position.epoch, False
         return ShardedOrder(settings, position)
@@ -172,7 +189,17 @@ class ThreadIterator(_BaseDataLoaderIter):
         delivery = self._history.delivery_for(settings, self._pin_memory)
         streams = list(position.streams) if self._history.saved else []
         ranks, cache = (self._rank, self._world_size), self._history.cache_for(settings)
-        return Epoch(settings, key, delivery, position.pipe_seed, *ranks, streams, cache)
+        baseline = self._baseline_for(settings, position) if settings.iterable else None
+        return Epoch(settings, key, delivery, position.pipe_seed, *ranks, streams, cache, baseline)
+
+    def _baseline_for(self, settings: Settings, position: Position) -> Baseline:
+        """The stream's integers when its workers copied it, or without workers at its first use."""
+        history = self._history
+        has_new_copies = settings.threaded and (history.saved or not position.reuses)
+        if history.stream_baseline is None or has_new_copies:
+            history.stream_baseline = Baseline.of(settings.dataset)
+        passes = position.reuses if settings.threaded else position.epoch
+        return history.stream_baseline._replace(passes=passes)
 
     def _workers_for(self, route: Route, choice: RouteChoice, position: Position) -> WorkerGroup:
         """Reuses persistent workers if they fit, and otherwise makes new ones."""
@@ -184,8 +211,10 @@ class ThreadIterator(_BaseDataLoaderIter):
             self._group.pool.close_with(self)
         if settings.iterable and not resumes:
             used = position.reuses or not settings.threaded  # otherwise each has a fresh copy
-            workers = self._group.workers
-            position.streams = [state_between_epochs(each) if used else {} for each in workers]
+            position.streams = [
+                state_between_epochs(each, route.epoch) if used else {}
+                for each in self._group.workers
+            ]
         return self._group
 
     def __next__(self) -> Any:
@@ -223,6 +252,10 @@ class ThreadIterator(_BaseDataLoaderIter):
             if not self._persistent_workers:
                 self._stop_workers()
             raise StopIteration
+        if self._announce:  # the sampler has a message for the loop that goes with each batch
+            if self._skips:
+                self._prefetcher.is_empty()  # which passes over the batches that are dropped next
+            self._announce(self._order.recent[-1])
         if self._pacer:
             self._group.pool.set_pace(self._timer.report_to(self._pacer))
         return batch
@@ -257,6 +290,17 @@ class DeferredEpoch(Iterator[Any]):
 
     def __len__(self) -> int:
         return len(self._sampler)
+
+
+def _seed_ranks(settings: Settings, global_rank: int) -> SeedRanks:
+    """Ranks that a sampler gives the same share get the same draws.
+
+    Without a rank of the sampler's or `seed=`, the program's own seeds decide, as in torch.
+    """
+    rank = rank_of(settings.index_sampler)
+    if rank is None:
+        rank = global_rank if settings.seeded else 0
+    return SeedRanks(rank, rank)
 
 
 def _clear_iterator_frames(error: BaseException) -> None:

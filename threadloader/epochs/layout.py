@@ -10,7 +10,7 @@ from torch.utils import data
 
 from ..settings import Settings
 from .position import Position, rank_and_world_size
-from .sharding import ShardSampler, Shares
+from .sharding import ShardSampler, Shares, must_spread
 
 Runs = list[list[int]]  # the start and stop of each run of places, in order and apart
 
@@ -34,6 +34,7 @@ class Layout:
     seed: int | None = None  # a DistributedSampler's
     pads: bool = False  # a DistributedSampler repeats samples to even out the ranks, or drops some
     in_order: bool = True
+    spreads: bool = False  # see Shares
 
     @property
     def is_global(self) -> bool:
@@ -46,7 +47,7 @@ class Layout:
         left, ranks = max(self.length - done, 0), self.ranks
         if self.kind == "distributed":
             left, ranks = (left + (ranks - 1) * self.pads) // ranks, 1
-        return Shares(done, done + left, ranks, self.batch_size or 1, self.drop_last)
+        return Shares(done, done + left, ranks, self.batch_size or 1, self.drop_last, self.spreads)
 
     def steps(self, done: int = 0) -> int | None:
         shares = self.shares(done)
@@ -75,7 +76,8 @@ def layout_of(settings: Settings) -> Layout:
         in_order=bool(settings.in_order or not settings.threaded),
     )
     if isinstance(shards := settings.sampler, ShardSampler) and settings.shard:
-        return _of_all_ranks(replace(layout, kind="shard"), shards)
+        layout = replace(layout, kind="shard", spreads=must_spread(settings.on_error))
+        return _of_all_ranks(layout, shards)
     if settings.iterable or sampler is None:
         return layout
     if sampler is batches:
@@ -101,7 +103,9 @@ def _of_all_ranks(layout: Layout, sampler: Any) -> Layout:
 
 def as_counted(layout: Layout, position: Position | None) -> Layout:
     """The layout that `position` is counted in: a process group may have come or gone since."""
-    return replace(layout, ranks=position.ranks) if position and position.ranks else layout
+    if position and position.ranks:
+        return replace(layout, ranks=position.ranks, spreads=position.spreads)
+    return layout
 
 
 def is_at_end(position: Position, layout: Layout | None) -> bool:
@@ -131,6 +135,7 @@ def move(position: Position, old: Layout, new: Layout) -> Position:
         done_checksum=check,
         source=source,
         ranks=new.ranks if new.kind == "shard" else None,
+        spreads=new.spreads,
         first_number=first,
         delivered=first,
         also_delivered=[],

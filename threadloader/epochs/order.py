@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import BatchSampler
@@ -13,8 +13,10 @@ from torch.utils.data import BatchSampler
 from ..isolation import generators
 from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams, derive_seed
+from ..routes.records import Loaded
 from ..settings import Settings
 from ..snapshots import fingerprint
+from .group import collectives, group_size
 from .position import Position, checksum
 from .remainder import ANOTHER_ORDER, Remainder
 from .sampler import SamplerState
@@ -27,12 +29,24 @@ def draw_base_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
+class Delivered(NamedTuple):
+    """What became of the indices of a batch that the loop has got."""
+
+    indices: Any
+    skipped: list[int]  # the offsets of those that `on_error="skip"` left out
+    dropped: list[Any]  # the indices of each batch since of which nothing was left
+
+
 class Order:
     """Takes indices from the sampler, and keeps `position` at the last batch delivered."""
 
     def __init__(self, settings: Settings, position: Position, rank: int) -> None:
         self.position, self._settings, self._sampler = position, settings, settings.index_sampler
         self.resumed_midway = False
+        self.recent: deque[Delivered] = deque(maxlen=2)  # a framework may be reading one ahead
+        self.group_size = group_size()
+        self.was_joint = False  # the loop has made a collective call between two batches
+        self._collectives: int | None = None
         rank = 0 if position.source else rank  # all ranks go through that one order
         self._streams: Streams | None = None  # with `seed=`, the sampler draws from these
         if settings.seed is not None:
@@ -141,6 +155,16 @@ class Order:
     def place_of(self, number: int) -> int | None:
         """Where a batch starts in the order of all ranks, if its draws depend on that."""
         return None
+
+    def record(self, indices: Any, loaded: Loaded) -> None:
+        """Notes the outcome of a request."""
+        if loaded.has_batch:
+            self.recent.append(Delivered(indices, [each.offset for each in loaded.failures], []))
+        elif self.recent:
+            self.recent[-1].dropped.append(indices)
+        if self.group_size > 1 and not self.was_joint:
+            before, self._collectives = self._collectives, collectives()
+            self.was_joint = before not in (None, self._collectives)
 
     def mark_delivered(self, number: int) -> None:
         self.position.also_delivered.append(number)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import distributed
 
+_ALIKE_ON_ALL_RANKS = ("batches", "first_counters", "first_epochs")  # of a stream's state
+
 
 def rank_and_world_size() -> tuple[int, int]:
     """Reads them from the process group, or before there is one from the launcher's variables."""
@@ -61,6 +63,7 @@ class Position:
 
     order_key: int | None = None  # what `shard=True` shuffles with
     ranks: int | None = None  # among which `shard=True` deals this epoch
+    spreads: bool = False  # whether it fills up a small last step from the one before
 
     # Set once the epoch has gone on with another batch size or other ranks.
     done: list[list[int]] = field(default_factory=list)  # runs of places that came before that
@@ -79,7 +82,10 @@ class Position:
         if rank != self.rank:
             twin.rank, twin.first_checksum, twin.last_checksum = rank, None, None
             twin.done_checksum = self.done_checksum if self.source else None
-            twin.streams = [{"batches": each.get("batches", 0)} for each in self.streams]
+            twin.streams = [
+                {name: each[name] for name in _ALIKE_ON_ALL_RANKS if name in each}
+                for each in self.streams
+            ]
         return twin
 
     def advance_stream(self, worker: int, state: dict[str, Any]) -> None:

@@ -6,16 +6,30 @@ from typing import Any
 from ..isolation.generators import is_generator
 from ..snapshots import is_stateful, snapshot_of
 
+_RANK_NAMES = ("rank", "data_parallel_rank", "dp_rank")  # torch's, and Megatron's and its kin's
+
+
+def samplers_in(sampler: Any) -> list[Any]:
+    """Returns a sampler and the samplers inside it, the outermost first."""
+    chain: list[Any] = []
+    while sampler is not None and all(sampler is not each for each in chain):
+        chain.append(sampler)
+        names = getattr(sampler, "__dict__", {})
+        sampler = names.get("sampler", names.get("batch_sampler"))
+    return chain
+
+
+def rank_of(sampler: Any) -> int | None:
+    """The rank whose share a sampler gives, if it says. Tensor-parallel peers have the same."""
+    ranks = (getattr(each, name, None) for each in samplers_in(sampler) for name in _RANK_NAMES)
+    return next((rank for rank in ranks if type(rank) is int), None)
+
 
 class SamplerState:
     """The state_dict(), epoch and random generators of a sampler and the samplers inside it."""
 
     def __init__(self, sampler: Any, loader_generator: object) -> None:
-        chain: list[Any] = []
-        while sampler is not None and all(sampler is not each for each in chain):
-            chain.append(sampler)
-            names = getattr(sampler, "__dict__", {})
-            sampler = names.get("sampler", names.get("batch_sampler"))
+        chain = samplers_in(sampler)
         self.stateful: Any = next(filter(is_stateful, chain), None)
         self._with_epoch: Any = next(filter(_counts_epochs, chain), None)
         held = (value for each in chain for value in getattr(each, "__dict__", {}).values())

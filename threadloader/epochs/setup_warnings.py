@@ -1,13 +1,10 @@
 """Warns, as an epoch starts, of the set-ups that silently spoil an order or a resume."""
 
 import dis
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from torch import distributed
 from torch.utils.data import IterableDataset
 
 from ..isolation.kinds import instance_dict, is_instance, package_of
@@ -24,57 +21,23 @@ _GENERATORS = ("Random", "SystemRandom", "RandomState", "default_rng")
 _OPENERS = ("StreamingOpen", "FileCache")  # webdataset's stages between shards and samples
 _CALL_PREPARATION = ("PUSH_NULL", "PRECALL")
 
-_loaders_compared = Counter[str]()  # in this process, by their shares
-
 
 def warn_of_setup(settings: Settings, order: Order, history: History) -> None:
     if isinstance(order, ShardedOrder):
         _check_shares(order, history)
-        if order.shares.ranks > 1 and layout_of(settings).shuffle:
-            _check_seeds(settings, history)
     elif not settings.iterable:
         _check_set_epoch(settings, history)
-    elif settings.seeded:
-        for part in _parts_of(settings.dataset, set()):
-            if remedy := _remedy_for(part):
-                history.warn_once(
-                    f"{type(settings.dataset).__qualname__} draws from a random source of its own, "
-                    "which the loader's seed= does not reach. Its order can differ from run to "
-                    f"run, and a resumed epoch then repeats some samples and lacks others. {remedy}"
-                )
-                break
-
-
-def warn_of_peek(history: History) -> None:
-    """Warns if a sharded epoch follows a peek at the first batch, and its number was not set."""
-    last = history.position
-    if last and not history.saved and last.is_peek:
+    elif settings.seeded and (remedy := unseeded_source_in(settings.dataset)):
         history.warn_once(
-            "The last pass over this loader ended after one batch, and counted as an epoch. If "
-            "some rank made no such pass, shard=True now shuffles differently there, and samples "
-            "are repeated and lost. Call loader.sampler.set_epoch(epoch) before each epoch."
+            f"{type(settings.dataset).__qualname__} draws from a random source of its own, which "
+            "the loader's seed= does not reach. Its order can differ from run to run, and a "
+            f"replay cannot resume it in mid-epoch. {remedy}"
         )
 
 
-def _check_seeds(settings: Settings, history: History) -> None:
-    """Warns if the ranks have different seeds.
-
-    The first rank to come leaves its seed in the process group's store. No rank waits.
-    """
-    if history.has_compared_seeds:
-        return
-    history.has_compared_seeds = True
-    name = f"threadloader/seed/{settings.dataset_length}/{settings.batch_size}"
-    _loaders_compared[name] += 1
-    first = ours = str(settings.seed)
-    with suppress(AttributeError, RuntimeError):  # the store is private, and may be a dummy
-        store = distributed.distributed_c10d._get_default_store()
-        first = store.compare_set(f"{name}/{_loaders_compared[name]}", "", ours).decode()
-    if first != ours:
-        history.warn_once(
-            f"shard=True needs one seed for all ranks, but this one has seed={ours} and another "
-            f"seed={first}, so samples are repeated and lost. Do not add the rank to the seed."
-        )
+def unseeded_source_in(stream: Any) -> str | None:
+    """If a stream draws from a random source that no replay reaches, returns the remedy."""
+    return next(filter(None, map(_remedy_for, _parts_of(stream, set()))), None)
 
 
 def _check_shares(order: ShardedOrder, history: History) -> None:

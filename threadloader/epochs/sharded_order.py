@@ -6,7 +6,7 @@ from typing import Any
 from ..settings import Settings
 from .order import Order, draw_base_seed
 from .position import Position
-from .sharding import ShardSampler, unseeded_key
+from .sharding import ShardSampler, must_spread, unseeded_key
 
 
 def shard_sampler_of(settings: Settings) -> ShardSampler:
@@ -21,6 +21,7 @@ class ShardedOrder(Order):
     def __init__(self, settings: Settings, position: Position) -> None:
         super().__init__(settings, position, rank=0)
         self._shards = shard_sampler_of(settings)
+        self._shards.spreads = position.spreads = must_spread(settings.on_error)
         self.shares = self._shards.shares(position.done[0][1] if position.done else 0)
         position.ranks = self.shares.ranks
 

@@ -10,13 +10,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader as TorchLoader
 
 from ..isolation.streams import derive_seed
+from .group import group_size
 from .permutation import permutation
 
 _LOOKED_UP_AT_ONCE = 4096  # places
-
-
-def _has_group() -> bool:
-    return distributed.is_available() and distributed.is_initialized()
 
 
 class Shares(NamedTuple):
@@ -32,6 +29,7 @@ class Shares(NamedTuple):
     ranks: int
     batch_size: int
     drop_last: bool
+    spreads: bool = False  # a small last step is filled up from the one before
 
     @property
     def steps(self) -> int:
@@ -56,8 +54,9 @@ class Shares(NamedTuple):
         The last step is shared out evenly, or the last two if it has too few samples.
         """
         batches = self.steps * self.ranks
+        least = (self.batch_size + 1) // 2 if self.spreads else 1
         full = batches if self.drop_last else max(batches - self.ranks, 0)
-        if full and not self.drop_last and self._after(full) < self.ranks:
+        if full and not self.drop_last and self._after(full) < self.ranks * least:
             full -= self.ranks
         if batch <= full:
             return self.start + batch * self.batch_size
@@ -75,13 +74,14 @@ class ShardSampler(data.DistributedSampler[int]):
     def __init__(self, dataset: Any, shuffle: bool, batch_size: int, drop_last: bool) -> None:
         self.dataset, self.shuffle = dataset, shuffle
         self.batch_size, self.drop_last = batch_size, drop_last
+        self.spreads = False  # see Shares
         self.epoch = 0
         self.epoch_was_set = False  # since the loader last looked
         self.plan: tuple[int, Shares, int] | None = None  # the next iter()'s key and first step
 
     # Read at each use, since a loader may be built before the process group.
-    num_replicas: Any = property(lambda _: distributed.get_world_size() if _has_group() else 1)
-    rank: Any = property(lambda _: distributed.get_rank() if _has_group() else 0)
+    num_replicas: Any = property(lambda _: group_size())
+    rank: Any = property(lambda _: distributed.get_rank() if group_size() > 1 else 0)
     num_samples: Any = property(len)
     total_size: Any = property(lambda self: len(self.dataset))
 
@@ -89,7 +89,8 @@ class ShardSampler(data.DistributedSampler[int]):
         self.epoch, self.epoch_was_set = epoch, True
 
     def shares(self, start: int = 0) -> Shares:
-        return Shares(start, self.total_size, self.num_replicas, self.batch_size, self.drop_last)
+        stop, ranks = self.total_size, self.num_replicas
+        return Shares(start, stop, ranks, self.batch_size, self.drop_last, self.spreads)
 
     def batches(self) -> Iterator[list[int]]:
         key, shares, first = self.plan or (unseeded_key(self.epoch), self.shares(), 0)
@@ -127,6 +128,11 @@ class ShardBatchSampler(data.BatchSampler):
 
     def __len__(self) -> int:
         return self.sampler.shares().steps_of(self.sampler.rank)
+
+
+def must_spread(on_error: str) -> bool:
+    """Whether to avoid tiny batches: one bad file could empty one, and cost its rank a step."""
+    return on_error == "skip" and group_size() > 1
 
 
 def unseeded_key(epoch: int) -> int:

@@ -13,6 +13,7 @@ from .history import History
 from .layout import Layout, as_counted, is_at_end, layout_of, move
 from .position import Position, rank_and_world_size
 from .sampler import SamplerState
+from .setup_warnings import unseeded_source_in
 
 VERSION = 2
 STRICT_ADVICE = "Pass strict=False to load_state_dict to start that epoch again instead."
@@ -54,6 +55,7 @@ def _must_match(settings: Settings) -> dict[str, Any]:
 
 
 def save(settings: Settings, history: History) -> dict[str, Any]:
+    history = history.as_handed_on or history
     position = history.position
     return {
         "version": VERSION,
@@ -77,7 +79,7 @@ def load(settings: Settings, control: EpochControl, state: object, strict: bool)
         return
     position, changes = saved.position, _changes(saved, now, layout)
     at_end = is_at_end(position, saved.layout) if position else saved.epochs_begun > 0
-    misfits = _misfits(saved, layout, changes, strict)
+    misfits = _misfits(saved, layout, changes, strict) or _why_no_replay(settings, position)
     if misfits and strict and not at_end:
         raise ValueError(f"the state does not fit this loader: {misfits}. {STRICT_ADVICE}")
     if position is None or at_end and (misfits or settings.shard):
@@ -167,6 +169,17 @@ def _misfits(saved: _Saved, new: Layout, changes: dict[str, tuple[Any, Any]], st
     return "; ".join(reversed(misfits.values()))
 
 
+def _why_no_replay(settings: Settings, position: Position | None) -> str:
+    """Says what keeps a replay from finding the delivered samples again."""
+    streams = position.streams if position and settings.iterable else []
+    begun = [each for each in streams if each.get("batches") and not each.get("ended")]
+    replays = any(not {"dataset", "iterator"} & each.keys() for each in begun)
+    if replays and (remedy := unseeded_source_in(settings.dataset)):
+        name = type(settings.dataset).__qualname__
+        return f"{name} draws from a random source of its own. {remedy.removesuffix('.')}"
+    return ""
+
+
 def _may_change(old: Layout, new: Layout) -> set[str]:
     """The settings whose change `move` makes up for."""
     kinds, names = {old.kind, new.kind}, set[str]()
@@ -176,5 +189,5 @@ def _may_change(old: Layout, new: Layout) -> set[str]:
         names |= {"batch_size", "the sampler's batch_size"}
     if kinds in ({"shard"}, {"distributed"}, {"distributed", "plain"}):
         names |= {"world_size", "sampler"}
-        names |= {f"the sampler's {name}" for name in ("kind", "ranks", "seed", "pads")}
+        names |= {f"the sampler's {name}" for name in ("kind", "ranks", "seed", "pads", "spreads")}
     return names

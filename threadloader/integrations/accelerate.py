@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from ..epochs.agreement import may_be_a_look
 from ..epochs.control import EpochControl, SeedRanks
+from ..epochs.sampler import samplers_in
 from ..epochs.sharding import ShardSampler
 from ..epochs.state import automatic_resume
 from ..isolation.kinds import is_instance
 from ..isolation.patching import divert, once
 from ..settings import Settings
-from .base import ControlledLoader
+from .base import ControlledLoader, options_and_control
 from .names import has_names
 
 _MODULE = "accelerate.data_loader"
@@ -74,7 +76,7 @@ def _apply_patches() -> None:
             _wrap(getattr(module, kind).set_epoch, _set_epoch)
     names = ["DataLoaderDispatcher._fetch_batches", "DataLoaderAdapter.state_dict:dl_state_dict"]
     if has_names(module, names, "with dispatch_batches, a state counts batches too early"):
-        _wrap(module.DataLoaderDispatcher._fetch_batches, _fetch_batches)
+        _wrap_method(module.DataLoaderDispatcher, "_fetch_batches", _fetch_batches)
     if has_names(module, ["DataLoaderAdapter.load_state_dict"], "strict= cannot be passed"):
         _wrap_method(module.DataLoaderAdapter, "load_state_dict", _load_state_dict)
     package = sys.modules["accelerate"]
@@ -124,7 +126,10 @@ def _put_back(prepared: Any, loader: Loader) -> Any:
 
 
 def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
-    prepare = _prepare_sharded if Settings.of(source).shard else _prepare_plain
+    settings, history = Settings.of(source), source._epoch_control.history
+    if may_be_a_look(settings, history):  # the other ranks may not have counted it
+        history.undo_last_pass()
+    prepare = _prepare_sharded if settings.shard else _prepare_plain
     if not arguments.get("use_stateful_dataloader"):
         return prepare(run, source, arguments)
     # It would build torchdata's loader and ask for its state, which starts that one's processes.
@@ -139,6 +144,7 @@ def _prepare_plain(run: Original, source: Loader, arguments: Arguments) -> Any:
     had_no_generator = getattr(sampler, "generator", True) is None
     prepared = run()
     loader = source._with_arguments_of(_loader_in(prepared))
+    _refuse_to_dispatch_with_skip(_adapter_in(prepared), loader)
     loader.in_order = source.in_order
     ranks = _seed_ranks(source, loader, arguments.get("torch_device_mesh"))
     loader._epoch_control = EpochControl(copy.copy(source._epoch_control.history), ranks)
@@ -184,17 +190,37 @@ def _keep_skipping(loader: Loader, count: int) -> None:
         loader._epoch_control.batches_to_skip = count
 
 
-def _seed_ranks(source: Loader, loader: Loader, device_mesh: object) -> SeedRanks | None:
-    """Returns the ranks that go into the seeds.
+def seed_ranks_of(loader: Any) -> SeedRanks | None:
+    """Returns the ranks that go into the seeds, if Accelerate divides the loader.
 
-    Accelerate has all ranks go through one sequence, of which each keeps its share.
+    It has all ranks go through one sequence, of which each keeps its share.
     """
-    for sampler in (loader.sampler, loader.batch_sampler):
-        if isinstance(sampler, sys.modules[_MODULE].BatchSamplerShard):
-            return SeedRanks(order=0, samples=sampler.process_index)
-    reads_whole_stream = isinstance(loader.dataset, sys.modules[_MODULE].IterableDatasetShard)
+    if (shard := _shard_of(loader)) is not None:
+        return SeedRanks(order=0, samples=shard.process_index)
+    reads_whole_stream = is_instance(loader.dataset, _MODULE, "IterableDatasetShard")
+    return SeedRanks(order=0, samples=0) if reads_whole_stream else None
+
+
+def _shard_of(loader: Any) -> Any:
+    samplers = samplers_in(loader._index_sampler)
+    return next(
+        (each for each in samplers if is_instance(each, _MODULE, "BatchSamplerShard")), None
+    )
+
+
+def _seed_ranks(source: Loader, loader: Loader, device_mesh: object) -> SeedRanks | None:
     is_tensor_parallel = device_mesh is not None and loader.dataset is source.dataset
-    return SeedRanks(order=0, samples=0) if reads_whole_stream or is_tensor_parallel else None
+    return seed_ranks_of(loader) or (SeedRanks(order=0, samples=0) if is_tensor_parallel else None)
+
+
+def _refuse_to_dispatch_with_skip(adapter: Any, loader: Any) -> None:
+    if is_instance(adapter, _MODULE, "DataLoaderDispatcher") and adapter.state.num_processes > 1:
+        options, _ = options_and_control(loader)
+        if options and options.on_error == "skip":
+            raise ValueError(
+                'on_error="skip" makes batches of different sizes, from which Accelerate would '
+                "drop good samples when it dispatches them. Pass it dispatch_batches=False."
+            )
 
 
 def _skip_first_batches(run: Original, source: Loader, arguments: Arguments) -> Any:
@@ -219,14 +245,18 @@ def _set_epoch(run: Original, loader: Loader, arguments: Arguments) -> Any:
         loader.sampler.epoch_was_set = False
 
 
-def _fetch_batches(run: Original, loader: Loader, arguments: Arguments) -> Any:
+def _fetch_batches(original: Original, dispatcher: Any, *args: Any, **kwargs: Any) -> Any:
     """Keeps the dispatcher's read-ahead out of the state.
 
     The dispatcher reads one batch ahead for each rank, which the state must not count.
     """
+    loader = _loader_in(dispatcher)
+    _refuse_to_dispatch_with_skip(dispatcher, loader)  # under install(), prepare() came too early
+    if not isinstance(loader, ControlledLoader):
+        return original(dispatcher, *args, **kwargs)
     state = loader.state_dict()
-    fetched = run()
-    arguments["self"].dl_state_dict = state
+    fetched = original(dispatcher, *args, **kwargs)
+    dispatcher.dl_state_dict = state
     return fetched
 
 
@@ -248,15 +278,17 @@ def _gather_for_metrics(
 ) -> Any:
     """Gathers the ranks' results, whatever their sizes.
 
-    Under shard=True the last batches differ in size, and hold no repeated sample to cut off.
+    They differ under shard=True and on_error="skip", and Accelerate would cut off the wrong ones.
     """
-    loader = _loader_in(accelerator.gradient_state.active_dataloader)
-    if not (isinstance(loader, ControlledLoader) and Settings.of(loader).shard):
+    adapter = accelerator.gradient_state.active_dataloader
+    options, control = options_and_control(_loader_in(adapter))
+    if not (options and control and (options.shard or options.on_error == "skip")):
         return original(accelerator, input_data, use_gather_object)
+    real = _count_before_padding(adapter, control)
     utils = sys.modules["accelerate.utils"]
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        tensor = torch.atleast_1d(tensor)[:real]
         sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
         shares = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(len(sizes))
         return torch.cat([share[:size] for share, size in zip(shares, sizes, strict=True)])
@@ -266,5 +298,15 @@ def _gather_for_metrics(
     except TypeError:
         use_gather_object = True
     if use_gather_object:
-        return utils.gather_object(input_data)
+        return utils.gather_object(input_data if real is None else input_data[:real])
     return utils.recursively_apply(gather, input_data)
+
+
+def _count_before_padding(adapter: Any, control: EpochControl) -> int | None:
+    """Counts the samples of this rank's last batch that do not repeat the first ones."""
+    shard, order = _shard_of(_loader_in(adapter)), control.history.order
+    if shard is None or order is None or not adapter.end_of_dataloader or adapter.remainder <= 0:
+        return None
+    size = adapter.total_batch_size // shard.num_processes
+    real = min(max(adapter.remainder - shard.process_index * size, 0), size)
+    return real - sum(offset < real for offset in order.recent[-1].skipped)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader as TorchLoader
 
 from ..epochs.control import EpochControl
+from ..settings import Options, Settings
+from .takeover import Takeover
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -34,3 +36,11 @@ class ControlledLoader(TorchLoader[T_co]):
 
     def __len__(self) -> int:
         return super().__len__() - self._epoch_control.batches_to_skip
+
+
+def options_and_control(loader: Any) -> tuple[Options, EpochControl] | tuple[None, None]:
+    """Returns those of a loader of ours, or of one that install() has given options."""
+    if issubclass(type(loader), ControlledLoader):
+        return Settings.of(loader), loader._epoch_control
+    takeover = Takeover.of(loader)
+    return (Options(**takeover.options), takeover.control) if takeover else (None, None)

@@ -99,5 +99,5 @@ def _require_torchs_iterator(kind: type) -> None:
         if code and not {"super", "_get_iterator"} <= set(code.co_names):
             raise TypeError(
                 f"loader cannot be converted: {each.__qualname__}._get_iterator does not go "
-                "through super(), so it starts workers of its own"
+                "through super(), so it starts workers of its own. install() reaches LitData's."
             )

@@ -1,24 +1,22 @@
-"""Keeps a loader's position and Lightning's counts of epochs and batches in step.
-
-Lightning loads a loader's state only inside an epoch. Without this, a run that resumes between
-epochs, and a loader that is reloaded, would repeat the first epoch's draws. It also ends an epoch
-by its own count of batches, which another batch size or other ranks make wrong.
-"""
+"""Keeps Lightning's counts, checkpoints, metrics and predictions in step with a loader."""
 
 import math
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from ..epochs.history import History
+from ..epochs.iterator import DeferredEpoch
 from ..epochs.state import automatic_resume
 from ..isolation.patching import divert
 from ..settings import Settings
-from .base import ControlledLoader
+from .base import ControlledLoader, options_and_control
 from .names import has_names
 
 _ATTRIBUTES = (
@@ -35,17 +33,32 @@ _NAMES = (
     "CombinedLoader.flattened",
     "CombinedLoader.limits",
 )
+_FETCHER_NAMES = (
+    "_DataFetcher.__next__:length",
+    "_DataFetcher.__iter__:iterator",
+    "_PrefetchDataFetcher.__iter__:prefetch_batches",
+    "_PrefetchDataFetcher.__next__:batches",
+    "CombinedLoader.__iter__:_iterator",
+)
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def patch_lightning() -> None:
     """Patches each Lightning package that has been imported, once."""
-    for name in ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"):
-        if module := sys.modules.get(name):
-            _patch(module)
+    for package in _PACKAGES:
+        for name, patch in _PATCHES.items():
+            if module := sys.modules.get(f"{package}.{name}"):
+                patch(module)
 
 
 @cache
-def _patch(module: ModuleType) -> None:
+def _patch_resuming(module: ModuleType) -> None:
+    """Lightning loads a loader's state only inside an epoch.
+
+    So a run that resumes between epochs, and a loader that is reloaded, would repeat the first
+    epoch's draws. It also ends an epoch by its own count of batches, which another batch size or
+    other ranks make wrong.
+    """
     if has_names(module, _NAMES, "a resumed fit may repeat an epoch's draws, or refuse its state"):
         loop = module._FitLoop
         loop._load_combined_loader_states = _patched(loop._load_combined_loader_states)
@@ -97,9 +110,112 @@ def _count_batches(loop: Any, loader: ControlledLoader[Any]) -> None:
             setattr(progress.current, name, value + shift)
 
 
+@cache
+def _patch_read_ahead(module: ModuleType) -> None:
+    """Without a length, Lightning holds one batch back, which a state must not count.
+
+    It takes that batch in iter() already, and drops it if it calls iter() again.
+    """
+    if not has_names(module, _FETCHER_NAMES, "a fit that resumes a stream leaves out one batch"):
+        return
+    base, kind = module._DataFetcher, module._PrefetchDataFetcher
+    fetch, start, hand_on = base.__next__, kind.__iter__, kind.__next__
+
+    def fetch_ahead(fetcher: Any) -> Any:
+        histories = _histories_read_ahead_by(fetcher)
+        before = [history.as_of_now() for history in histories]
+        try:
+            return fetch(fetcher)
+        finally:
+            for history, earlier in zip(histories, before, strict=True):
+                history.as_handed_on = None if fetcher.done else earlier
+
+    def fill(fetcher: Any) -> None:
+        if _histories_read_ahead_by(fetcher) and not (fetcher.batches or fetcher.done):
+            with suppress(StopIteration):
+                fetcher.batches.append(fetch_ahead(fetcher))
+
+    def start_unless_deferred(fetcher: Any) -> Any:
+        if not (fetcher.prefetch_batches and _ours_in(fetcher)):
+            return start(fetcher)
+        base.__iter__(fetcher)
+        iterators = fetcher.iterator._iterator.iterators
+        if not any(isinstance(each, DeferredEpoch) for each in iterators):
+            fill(fetcher)
+        return fetcher
+
+    def fill_and_hand_on(fetcher: Any) -> Any:
+        fill(fetcher)
+        return hand_on(fetcher)
+
+    base.__next__ = fetch_ahead
+    kind.__iter__, kind.__next__ = start_unless_deferred, fill_and_hand_on
+
+
+def _ours_in(fetcher: Any) -> list[ControlledLoader[Any]]:
+    loaders = fetcher.combined_loader.flattened
+    return [each for each in loaders if isinstance(each, ControlledLoader)]
+
+
+def _histories_read_ahead_by(fetcher: Any) -> list[History]:
+    reads_ahead = fetcher.length is None and vars(fetcher).get("prefetch_batches")
+    return [each._epoch_control.history for each in _ours_in(fetcher)] if reads_ahead else []
+
+
+@cache
+def _patch_means(module: ModuleType) -> None:
+    """Lightning averages the ranks' counts of samples as integers, and so rounds them down."""
+    names = ["_ResultMetric.compute:cumulated_batch_size"]
+    if not has_names(module, names, "a mean is too high if the ranks have had unequal shares"):
+        return
+    compute = module._ResultMetric.compute
+
+    @wraps(compute)
+    def compute_exactly(metric: Any) -> Any:
+        if (count := getattr(metric, "cumulated_batch_size", None)) is None:
+            return compute(metric)
+        metric.cumulated_batch_size = count.to(metric.value.dtype)
+        try:
+            return compute(metric)
+        finally:
+            metric.cumulated_batch_size = count
+
+    module._ResultMetric.compute = compute_exactly
+
+
+@cache
+def _patch_predictions(module: ModuleType) -> None:
+    """Lightning labels predictions with the sampler's indices, whatever became of them."""
+    names = ["_PredictionLoop._store_data_for_prediction_writer:_combined_loader"]
+    if not has_names(module, names, 'batch_indices are wrong under on_error="skip"'):
+        return
+    store = module._PredictionLoop._store_data_for_prediction_writer
+
+    @wraps(store)
+    def store_delivered(loop: Any, batch_idx: int, dataloader_idx: int) -> Any:
+        loader = loop._combined_loader.flattened[dataloader_idx]
+        seen = getattr(getattr(loader, "batch_sampler", None), "seen_batch_indices", None)
+        _, control = options_and_control(loader)
+        if seen and control and (order := control.history.order):
+            is_held_back = any(each[2] == dataloader_idx for each in loop._data_fetcher.batches)
+            batch = order.recent[-1 - is_held_back]
+            seen[batch_idx] = [i for at, i in enumerate(batch.indices) if at not in batch.skipped]
+        return store(loop, batch_idx, dataloader_idx)
+
+    module._PredictionLoop._store_data_for_prediction_writer = store_delivered
+
+
+_PATCHES = {
+    "loops.fit_loop": _patch_resuming,
+    "loops.fetchers": _patch_read_ahead,
+    "loops.prediction_loop": _patch_predictions,
+    "trainer.connectors.logger_connector.result": _patch_means,
+}
+
+
 def keep_cache_under_lightning() -> None:
-    """Patches each Lightning package that has been imported, once."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    """Hands a cache on to the loader that Lightning rebuilds, or asks its module for again."""
+    for package in _PACKAGES:
         if module := sys.modules.get(f"{package}.trainer.connectors.data_connector"):
             _patch_rebuilding(module)
 

@@ -7,6 +7,7 @@ from ..batches.delivery import Delivery
 from ..caching.cache import Cache
 from ..settings import Settings
 from ..vision.local import Report
+from .epoch_counters import Baseline
 
 
 class Epoch(NamedTuple):
@@ -20,6 +21,7 @@ class Epoch(NamedTuple):
     world_size: int
     saved_streams: list[dict[str, Any]]  # where each worker resumes an iterable dataset
     cache: Cache | None = None
+    baseline: Baseline | None = None  # of an iterable dataset
 
 
 class Request(NamedTuple):

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -13,8 +12,9 @@ from ..engine.profiling import profiled
 from ..isolation.generators import set_global_states, set_state, state_of
 from ..snapshots import fingerprint, is_stateful, snapshot_of
 from .base import Route, Work
-from .hugging_face import forget_loaded_state, in_saved_epoch, load_state
-from .records import Failure, Loaded, Request
+from .epoch_counters import restore_counters
+from .hugging_face import buffering_streams, forget_loaded_state, in_saved_epoch, load_state
+from .records import Epoch, Failure, Loaded, Request
 from .worker import Worker, part
 
 _FINGERPRINTED = 4  # samples
@@ -26,18 +26,22 @@ class _Stream:
 
     samples: Iterator[Any]
     resumed: list[Any]  # the Hugging Face streams that go on from a saved state
+    buffering: list[Any]  # those that have to resume by replay
+    epochs: list[int]  # the numbers of their epochs
     ended: bool = False
     count: int = 0  # samples taken, with those that failed
     batches: int = 0
     fingerprint: int | None = None  # of its first samples
 
 
-def state_between_epochs(worker: Worker) -> dict[str, Any]:
-    """Returns an idle worker's random states, which a replay of its next epoch starts from."""
+def state_between_epochs(worker: Worker, epoch: Epoch) -> dict[str, Any]:
+    """Returns an idle worker's random states and counters, which a replay starts from."""
+    assert epoch.baseline is not None
     streams = worker.scope.streams
     return {
         "first_random": streams.states() if streams else {},
         "first_generators": [state_of(generator) for generator in worker.scope.generators],
+        "first_counters": epoch.baseline.counters_in(worker.dataset),
     }
 
 
@@ -62,9 +66,18 @@ class StreamRoute(Route):
             for generator, state in zip(worker.scope.generators, states, strict=False):
                 set_state(generator, state)
         forget_loaded_state(worker.dataset)
-        resumed = load_state(worker.dataset, saved["dataset"]) if "dataset" in saved else []
-        with in_saved_epoch(resumed):
-            stream = _Stream(iter(worker.dataset), resumed)
+        epochs: list[int] = []
+        if "dataset" in saved:
+            resumed, buffering = load_state(worker.dataset, saved["dataset"]), []
+        else:
+            # A stream that had ended does not run again, and goes on from its counters' end.
+            restore_counters(worker.dataset, saved.get("counters", saved.get("first_counters", {})))
+            epochs = next((each["first_epochs"] for each in streams if "first_epochs" in each), [])
+            buffering = buffering_streams(worker.dataset)
+            resumed = buffering if epochs else []
+        with in_saved_epoch(resumed, epochs):
+            samples = iter(()) if "counters" in saved else iter(worker.dataset)
+        stream = _Stream(samples, resumed, buffering, epochs)
         self._catch_up(worker, stream, saved)
         return stream
 
@@ -81,12 +94,10 @@ class StreamRoute(Route):
         if stream.count < count:
             raise RuntimeError("cannot resume: the dataset ends before the saved position")
         if stream.fingerprint not in (None, saved.get("first_fingerprint", stream.fingerprint)):
-            warnings.warn(
-                f"{type(worker.dataset).__qualname__} resumes by replay, but does not begin as it "
-                "did in the saved epoch. If its order has changed, this epoch repeats some samples "
-                "and lacks others. Give it state_dict() and load_state_dict(), or set its epoch "
-                "before iter(loader).",
-                stacklevel=1,
+            raise ValueError(
+                f"cannot resume: {type(worker.dataset).__qualname__} resumes by replay, but does "
+                "not begin as it did in the saved epoch. Give it state_dict() and "
+                "load_state_dict(), or set its epoch before iter(loader)."
             )
 
     def work(self, request: Request) -> Work:
@@ -96,11 +107,12 @@ class StreamRoute(Route):
     def _load(self, worker: Worker, stream: _Stream, staging: Staging | None) -> Loaded:
         settings, start, wanted = self.settings, perf_counter(), self.settings.batch_size or 1
         worker.activity = lambda: f"loading sample {stream.count} of its stream"
-        with profiled("load"), in_saved_epoch(stream.resumed):
+        with profiled("load"), in_saved_epoch(stream.resumed, stream.epochs):
             samples, failures = self._take(worker, stream, 0 if stream.ended else wanted)
         seconds, batch, size = {"load": perf_counter() - start}, None, 0
         if not stream.batches:
             stream.fingerprint = fingerprint(samples[:_FINGERPRINTED])
+            stream.epochs = stream.epochs or [each.epoch for each in stream.buffering]
         if samples and not (settings.drop_last and len(samples) + len(failures) < wanted):
             try:
                 to_collate = samples if settings.batched else samples[0]
@@ -136,9 +148,17 @@ class StreamRoute(Route):
 
     def _state(self, worker: Worker, stream: _Stream) -> dict[str, Any]:
         iterator = None if stream.samples is worker.dataset else stream.samples
-        own = _state_dicts(dataset=worker.dataset, iterator=iterator)
+        own = {} if stream.buffering else _state_dicts(dataset=worker.dataset, iterator=iterator)
         if own and self.settings.seeded and worker.scope.streams:
             own["random"] = worker.scope.streams.states()
-        if not own and stream.fingerprint is not None:
-            own["first_fingerprint"] = stream.fingerprint
+        if not own:
+            own = self._state_for_replay(worker, stream)
         return {"batches": stream.batches, "count": stream.count, "ended": stream.ended, **own}
+
+    def _state_for_replay(self, worker: Worker, stream: _Stream) -> dict[str, Any]:
+        state: dict[str, Any] = {"first_epochs": stream.epochs} if stream.epochs else {}
+        if stream.fingerprint is not None:
+            state["first_fingerprint"] = stream.fingerprint
+        if stream.ended and self.epoch.baseline:
+            state["counters"] = self.epoch.baseline.counters_in(worker.dataset, more_passes=1)
+        return state
