@@ -173,6 +173,7 @@ class Prefetcher:
             self._uncommitted.append(request.number)
         loaded = job.result()
         self._skips.record(loaded)
+        self._order.record(request.indices, loaded)
         while self._uncommitted:
             self._order.mark_delivered(self._uncommitted.pop())
         if loaded.stream_state is not None:
