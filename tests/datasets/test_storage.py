@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import shutil
@@ -195,3 +196,26 @@ def test_check_takes_a_url(s3_endpoint, upload, monkeypatch, capsys):
     assert "s3://data/checked/bad.jpg: cannot identify" in report and "25 good, 1 bad" in report
     assert main(["check", "s3://data/typo"]) == 2
     assert "s3://data/typo" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_nested_options_are_kept_and_left_unchanged(relay, chain):
+    inner = s3.options(relay.endpoint, config_kwargs={"user_agent_extra": "nested"})
+    options = {"s3": inner | {"max_concurrency": 3}}
+    before = copy.deepcopy(options)
+    files, _ = Storage(chain + URL, options)._open()
+    assert files.config_kwargs["user_agent_extra"] == "nested" and files.max_concurrency == 3
+    assert files.config_kwargs["max_pool_connections"] > 10 and options == before
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_simplecache_takes_one_request_a_file_and_none_later(relay, local, tmp_path, has_folder):
+    options = {"s3": s3.options(relay.endpoint)}
+    if has_folder:
+        options["simplecache"] = {"cache_storage": str(tmp_path)}
+    dataset = ImageFolder(f"simplecache::{URL}", eval_recipe(v1), storage_options=options)
+    expected = list(DataLoader(ImageFolder(local, eval_recipe(v1)), 9))
+    for workers in (3, 2, 0):
+        assert_same(list(DataLoader(dataset, 9, num_workers=workers)), expected)
+    assert len(relay.requests) == 1 + len(dataset)
+    assert len(os.listdir(tmp_path)) == has_folder * len(dataset)

@@ -13,7 +13,7 @@ _IGNORED_FOLDERS = frozenset({".ipynb_checkpoints", "__MACOSX", ".AppleDouble", 
 
 # The real paths of the folders that a walk came through, each with its final separator.
 Ancestors = tuple[str, ...]
-Folders = Iterable[tuple[str, list[str]]]  # each one's path with the final separator, and its files
+Folders = Iterable[tuple[str, list[str]]]  # each one's path with the final separator, and files
 
 
 class LocalTree:
@@ -34,14 +34,14 @@ class LocalTree:
             files, children = _scan(folder, ancestors)
             pending += [(os.path.join(folder, name), (*ancestors, real)) for name, real in children]
             found.append((folder, files))
-        return [(os.path.join(folder, ""), files) for folder, files in sorted(found)]
+        return [(os.path.join(folder, ""), sorted(files)) for folder, files in sorted(found)]
 
 
 class RemoteTree:
     """A remote folder tree, from one listing of everything, since each request is slow."""
 
     def __init__(self, storage: Storage) -> None:
-        self.root, self._prefix = storage.name, storage.prefix
+        self.root, self._storage = storage.name, storage
         self._files: dict[str, dict[str, list[str]]] = {}  # by subfolder of the root, and folder
         for path in storage.paths():
             *folders, name = path.split("/")
@@ -55,8 +55,10 @@ class RemoteTree:
 
     def folders_under(self, subfolder: str) -> Folders:
         groups = [self._files[subfolder]] if subfolder else self._files.values()
-        found = sorted(each for group in groups for each in group.items())
-        return [(self._prefix + folder + "/" * bool(folder), files) for folder, files in found]
+        in_url = self._storage.in_url  # after sorting, as an escaped name sorts differently
+        for folder, files in sorted(each for group in groups for each in group.items()):
+            prefix = self._storage.prefix + in_url(folder) + "/" * bool(folder)
+            yield prefix, list(map(in_url, sorted(files)))
 
 
 def images_under(
@@ -66,7 +68,6 @@ def images_under(
 ) -> Iterator[tuple[str, list[str]]]:
     """Yields each folder that has images: its path with the final separator, and their names."""
     for prefix, files in tree.folders_under(subfolder):
-        files.sort()
         if is_valid_file is None:
             names = [name for name in files if name.lower().endswith(EXTENSIONS)]
         else:

@@ -1,21 +1,16 @@
 """Tells a cache whether an object behind a URL has changed, without downloading it."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from time import perf_counter, time_ns
-from typing import Any
 
 import numpy as np
 
 from ..caching.cache import Cache
 from ..vision.cached_files import Version, read_through_cache
+from .marks import UNMARKED, mark_of
 from .storage import Storage
-
-# What fsspec's back ends call the details that change with an object.
-_MARKS = re.compile("etag|md5|crc|sha|digest|generation|version|mtime|modif|updated|creat", re.I)
-_UNMARKED = 0
 
 
 class RemoteFiles:
@@ -37,13 +32,13 @@ class RemoteFiles:
         at = names.searchsorted(hash(name))
         if at == len(names) or names[at] != hash(name):
             return None
-        if marks[at] != _UNMARKED:
+        if marks[at] != UNMARKED:
             return 0, 0, 0, int(marks[at])
         try:  # a web server's listing has only names
             details = self._storage.details(url)
         except OSError:
             return None
-        if mark := _mark_of(details):
+        if mark := mark_of(details):
             return 0, 0, 0, mark
         return 0, time_ns(), 0, 0  # as if it had just changed, so its contents decide
 
@@ -52,7 +47,7 @@ class RemoteFiles:
         found = []
         with suppress(OSError):  # then each download says what is wrong
             found = self._storage.entries(folder)
-        pairs = sorted((hash(each["name"].rpartition("/")[2]), _mark_of(each)) for each in found)
+        pairs = sorted((hash(each["name"].rpartition("/")[2]), mark_of(each)) for each in found)
         return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
 
 
@@ -60,8 +55,3 @@ def download(storage: Storage, url: str) -> bytes:
     """The object's bytes, by way of this thread's cache if it has one."""
     data = read_through_cache(url, RemoteFiles(storage))
     return storage.fetch(url) if data is None else data
-
-
-def _mark_of(details: Mapping[str, Any]) -> int:
-    marks = sorted((key, str(value)) for key, value in details.items() if _MARKS.search(key))
-    return hash((details.get("size"), *marks)) if marks else _UNMARKED
