@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from .engine.cores import automatic_workers
 from .engine.statistics import Stats
 from .epochs import state
 from .epochs.iterator import DeferredEpoch, ThreadIterator
+from .epochs.outflow import CountedIterator, Outflow
 from .epochs.sharding import install_samplers
 from .integrations.accelerate import AccelerateHook, patch_accelerate
 from .integrations.base import ControlledLoader
@@ -100,6 +102,24 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         patch_lightning()
         if options.cache:
             keep_cache_under_lightning()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Watches a subclass's own `__iter__`: a state cannot resume batches that it holds back."""
+        super().__init_subclass__(**options)
+        if (own := cls.__iter__) is DataLoader.__iter__:
+            return
+
+        @wraps(own)
+        def counted(self: Any) -> Any:
+            if type(self) is not cls:
+                return own(self)
+            history = self._epoch_control.history
+            outflow, batches = Outflow(history.counters), own(self)
+            is_ours = isinstance(batches, ThreadIterator | DeferredEpoch)
+            history.outflow = None if is_ours else outflow
+            return batches if is_ours else CountedIterator(batches, outflow)
+
+        cls.__iter__ = counted  # type: ignore[method-assign]
 
     def _store_options(self, options: Mapping[str, Any]) -> None:
         """Keeps the options under a private name, since a subclass may use theirs for itself.

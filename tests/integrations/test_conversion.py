@@ -1,6 +1,8 @@
 import copy
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice, pairwise
 
 import pytest
 from torch.utils import data
@@ -157,3 +159,41 @@ def test_a_subclass_that_starts_its_own_processes_is_refused():
 
     with pytest.raises(TypeError, match="Forking._get_iterator"):
         convert(Forking(numbers(), num_workers=1))
+
+
+class OneAhead(data.DataLoader):
+    def __iter__(self):
+        return (batch for batch, _ in pairwise(chain(super().__iter__(), [None])))
+
+
+class InTheBackground(data.DataLoader):
+    def __iter__(self):
+        with ThreadPoolExecutor(1) as thread:
+            return iter(thread.submit(list, super().__iter__()).result())
+
+
+class LeavingOneOut(data.DataLoader):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() if batch[0, 0] != 3)
+
+
+@pytest.mark.parametrize("kind", [OneAhead, InTheBackground])
+@pytest.mark.parametrize("delivered", [1, 3])
+def test_a_state_is_refused_if_the_subclass_had_read_ahead(kind, delivered):
+    loader, resumed = (convert(kind(numbers(), 3)) for _ in range(2))
+    rows(islice(batches := iter(loader), delivered))
+    with pytest.raises(ValueError, match="read ahead"):
+        resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="starts epoch 0 again"):
+        resumed.load_state_dict(loader.state_dict(), strict=False)
+    assert indices(resumed) == list(range(12))
+    rows(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert indices(resumed) == list(range(12))
+
+
+def test_a_subclass_that_leaves_batches_out_resumes():
+    loader, resumed = (convert(LeavingOneOut(numbers(), 3)) for _ in range(2))
+    assert indices(islice(loader, 2)) == [0, 1, 2, 6, 7, 8]
+    resumed.load_state_dict(loader.state_dict())
+    assert indices(resumed) == [9, 10, 11]

@@ -16,6 +16,7 @@ from ..routes.epoch_counters import Baseline
 from ..routes.explanation import explain
 from ..settings import Settings
 from .order import Order
+from .outflow import Outflow
 from .position import Position
 
 
@@ -38,6 +39,7 @@ class History:
         self.order: Order | None = None  # of the latest iter()
         self._before = epochs_begun, saved  # that iter()
         self.as_handed_on: History | None = None  # while a framework holds back the latest batch
+        self.outflow: Outflow | None = None  # of a subclass with an __iter__ of its own
         self._delivery: Delivery | None = None
         self._delivery_arguments: object = None
         self._pacer: Pacer | None = None
@@ -49,6 +51,11 @@ class History:
     @property
     def position(self) -> Position | None:
         return self.saved or (self.order.checkpoint() if self.order else None)
+
+    @property
+    def is_read_ahead(self) -> bool:
+        """Whether the position counts batches that a subclass has not handed on yet."""
+        return bool(self.order and self.outflow and self.outflow.is_behind(self.order.thread))
 
     def restore(self, epochs_begun: int, position: Position | None) -> None:
         self.epochs_begun, self.saved, self.order = epochs_begun, position, None

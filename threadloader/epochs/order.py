@@ -1,5 +1,6 @@
 """An epoch's batches of indices, numbered, and how to resume in the middle of them."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -44,6 +45,7 @@ class Order:
         self.position, self._settings, self._sampler = position, settings, settings.index_sampler
         self.resumed_midway = False
         self.recent: deque[Delivered] = deque(maxlen=2)  # a framework may be reading one ahead
+        self.thread = threading.get_ident()  # that took the latest batch
         self.group_size = group_size()
         self.was_joint = False  # the loop has made a collective call between two batches
         self._collectives: int | None = None
@@ -158,6 +160,7 @@ class Order:
 
     def record(self, indices: Any, loaded: Loaded) -> None:
         """Notes the outcome of a request."""
+        self.thread = threading.get_ident()
         if loaded.has_batch:
             self.recent.append(Delivered(indices, [each.offset for each in loaded.failures], []))
         elif self.recent:

@@ -26,6 +26,7 @@ class _Saved(NamedTuple):
     layout: Layout | None  # None in version 1
     epochs_begun: int
     position: Position | None
+    read_ahead: bool
 
 
 @contextmanager
@@ -55,6 +56,7 @@ def _must_match(settings: Settings) -> dict[str, Any]:
 
 
 def save(settings: Settings, history: History) -> dict[str, Any]:
+    marks = {"read_ahead": True} if history.is_read_ahead else {}
     history = history.as_handed_on or history
     position = history.position
     return {
@@ -63,6 +65,7 @@ def save(settings: Settings, history: History) -> dict[str, Any]:
         "layout": dict(vars(as_counted(layout_of(settings), position))),
         "epochs_begun": history.epochs_begun,
         "position": None if position is None else copy.deepcopy(vars(position)),
+        **marks,
     }
 
 
@@ -80,6 +83,8 @@ def load(settings: Settings, control: EpochControl, state: object, strict: bool)
     position, changes = saved.position, _changes(saved, now, layout)
     at_end = is_at_end(position, saved.layout) if position else saved.epochs_begun > 0
     misfits = _misfits(saved, layout, changes, strict) or _why_no_replay(settings, position)
+    if saved.read_ahead:
+        misfits, at_end = "the __iter__ of its class had read ahead of the training loop", False
     if misfits and strict and not at_end:
         raise ValueError(f"the state does not fit this loader: {misfits}. {STRICT_ADVICE}")
     if position is None or at_end and (misfits or settings.shard):
@@ -136,6 +141,7 @@ def _read(state: object, names: list[str]) -> _Saved:
             None if state["version"] == 1 else Layout(**state["layout"]),
             int(state["epochs_begun"]),
             state["position"] and Position(**copy.deepcopy(state["position"])),
+            bool(state.get("read_ahead")),
         )
     except (KeyError, TypeError) as error:
         raise ValueError(f"the state is damaged: {error!r}") from None
