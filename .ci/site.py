@@ -7,7 +7,10 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES_AT_THE_ROOT = {"README.md": "index.md", "CONTRIBUTING.md": "CONTRIBUTING.md"}
+PAGES_AT_THE_ROOT = {
+    "README.md": "index.md",
+    **{name: name for name in ("CHANGELOG.md", "CONTRIBUTING.md")},
+}
 RELATIVE_LINK = re.compile(r"\[([^][]+)\]\((?!\w+:)([^)#\s]+)(#[^)]*)?\)")
 
 log = logging.getLogger("mkdocs.hooks")
@@ -19,7 +22,7 @@ def on_config(config):
     listed = {page: title for title, page in rows}
     others = sorted({page.name for page in ROOT.glob("docs/*.md")} - listed.keys())
     menu = [{title: page} for page, title in listed.items()]
-    config.nav = [{"Home": "index.md"}, *menu, *others, "CONTRIBUTING.md"]
+    config.nav = [{"Home": "index.md"}, *menu, *others, "CHANGELOG.md", "CONTRIBUTING.md"]
 
 
 def on_files(files, config):

@@ -125,6 +125,11 @@ def on_ranks(ranks, function):
     return results
 
 
+def on_a_thread(*_):
+    """Whether a worker of ours runs this, and not a process or the loop."""
+    return threading.current_thread().name.startswith("threadloader")
+
+
 def worker_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("threadloader")]
 

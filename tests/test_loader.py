@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import threadloader
 from tests.loaders import Samples, Shards, eventually, needs_posix, run_script, worker_threads
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def fails_at_five(dataset, index):
 
 def test_public_names():
     assert set(threadloader.__all__) == {
-        *("DataLoader", "convert", "datasets", "fuse", "install", "transforms", "verify")
+        *("DataLoader", "convert", "datasets", "fuse", "install", "shared", "transforms", "verify")
     }
 
 
@@ -121,7 +121,7 @@ def test_without_workers_no_thread_starts_and_nothing_is_read_ahead():
 
 
 def test_the_window_is_bounded():
-    seen = []
+    seen = shared([])
     dataset = Samples(100, lambda _, index: seen.append(index) or index)
     batches = iter(DataLoader(dataset, num_workers=2, prefetch_factor=3))
     next(batches)
@@ -130,7 +130,7 @@ def test_the_window_is_bounded():
 
 
 def test_out_of_order_delivery_passes_a_slow_batch():
-    release = threading.Event()
+    release = shared(threading.Event())
     dataset = Samples(10, lambda _, index: index if index or release.wait(20) else None)
     batches = iter(DataLoader(dataset, None, num_workers=2, in_order=False))
     assert [next(batches) for _ in range(8)] == [1, 3, 4, 5, 6, 7, 8, 9]
@@ -249,7 +249,7 @@ def test_needs_neither_shared_memory_nor_descriptors_nor_pickling():
     output = run_script("""
         import multiprocessing, resource, torch
         from torch.utils.data import default_collate
-        from threadloader import DataLoader
+        from threadloader import DataLoader, shared
         multiprocessing.set_start_method("spawn")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))

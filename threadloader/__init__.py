@@ -3,9 +3,10 @@
 from . import datasets, transforms
 from .integrations.conversion import convert
 from .integrations.installation import install
+from .isolation.sharing import shared
 from .loader import DataLoader
 from .verification.report import verify
 from .vision.fused import fuse
 
-__all__ = ["DataLoader", "convert", "datasets", "fuse", "install", "transforms", "verify"]
+__all__ = ["DataLoader", "convert", "datasets", "fuse", "install", "shared", "transforms", "verify"]
 __version__ = "0.1.0"

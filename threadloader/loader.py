@@ -46,8 +46,8 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         seed: makes the order and every random draw depend only on this, the epoch, the rank and
             the sample's position, whatever `num_workers` is.
         on_error: "skip" leaves a failing sample out of its batch and logs it.
-        isolation: "auto" gives each worker a copy of the dataset that shares its bulk data, "deep"
-            a `copy.deepcopy`, and "none" the dataset itself, with nothing patched.
+        isolation: "auto" gives each worker a forked process's view of the program, "deep" also
+            freezes all bulk data at the start, and "none" gives it the dataset itself.
         shard: divides a map-style dataset among the ranks of the default process group, so that
             each sample comes exactly once an epoch.
         cache: the most memory in which this loader keeps decoded images for later epochs, in bytes

@@ -34,7 +34,7 @@ def test_threads_never_share_a_place():
     cache = Cache(400_000)
     with ThreadPoolExecutor(4) as pool:
         added = list(pool.map(lambda key: add(cache, key, 500, key % 256), range(1000)))
-    assert sum(added) == (400_000 - 400_000 // 32) // (500 + ENTRY_BYTES) and cache.is_full
+    assert sum(added) == (400_000 - 400_000 // 32) // (500 + ENTRY_BYTES)
     assert all((cache.find(key).data == key % 256).all() for key in range(1000) if added[key])
 
 

@@ -12,7 +12,9 @@ from threadloader.engine.pool import Pool
 
 
 class Worker:
-    stopping = False
+    def stop(self):
+        pass
+
     on_this_thread = nullcontext
 
     def release(self):

@@ -27,11 +27,11 @@ INTERRUPTED = 0xC000013A if WINDOWS else -signal.SIGINT
 
 SCRIPT = """
     import atexit, os, signal, threading, time, torch
-    from threadloader import DataLoader
+    from threadloader import DataLoader, shared
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     atexit.register(print, "handlers ran")
-    stuck, small, large = threading.Event(), torch.ones(64, 64), torch.ones(2500, 2500)
+    stuck, small, large = shared(threading.Event()), torch.ones(64, 64), torch.ones(2500, 2500)
 
     class Slow:
         def __del__(self, sleep=time.sleep):

@@ -5,13 +5,13 @@ import pytest
 from torch.utils.data import Subset
 
 from tests.loaders import Samples
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 from threadloader.engine import window
 
 
 @pytest.fixture
 def release():
-    event = threading.Event()
+    event = shared(threading.Event())
     yield event
     event.set()
 

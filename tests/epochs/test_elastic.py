@@ -15,7 +15,7 @@ from tests.epochs.samplers import ORDERS
 from tests.epochs.test_resume import as_lists, released_loaders, resumed, take, through_a_file
 from tests.epochs.test_sharding import in_global_order, sharded
 from tests.loaders import Samples, Shards, as_rank, on_ranks, seed_everything
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:shard=True cannot give", "error:.*resume")
 
@@ -145,7 +145,7 @@ def test_a_batch_sampler_and_a_ranks_own_sampler_take_another_size():
 
 
 def test_gaps_from_out_of_order_batches_survive_two_changes():
-    release = threading.Event()
+    release = shared(threading.Event())
 
     def make(size):
         dataset = Samples(40, lambda _, index: index if index or release.wait(20) else None)

@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 from tests.epochs.samplers import ORDERS, Rewinding
 from tests.loaders import Samples, Shards, assert_same, draw, seed_everything
 from tests.pictures import make_folder, train_recipe
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 
 def through_a_file(state):
@@ -115,7 +115,7 @@ def test_before_the_first_epoch_and_right_after_loading():
 
 
 def test_resuming_loads_nothing_that_was_delivered_and_spares_the_programs_streams():
-    loaded = []
+    loaded = shared([])
 
     def make():
         dataset = Samples(20, lambda _, index: loaded.append(index) or index)
@@ -130,7 +130,7 @@ def test_resuming_loads_nothing_that_was_delivered_and_spares_the_programs_strea
 
 
 def test_out_of_order():
-    release = threading.Event()
+    release = shared(threading.Event())
 
     def make():
         dataset = Samples(12, lambda _, index: index if index or release.wait(20) else None)
@@ -311,6 +311,22 @@ def test_an_epoch_that_ran_to_its_end_leaves_the_streams_count(options):
     assert list(resumed(loader, make)) == list(loader)
 
 
+def test_a_stream_that_draws_without_a_seed_refuses_another_ranks_state(monkeypatch):
+    def make():
+        return DataLoader(Shards([8, 8]), 2, num_workers=2)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    take(loader := make(), 3)
+    state = loader.state_dict()
+    assert len(list(resumed(loader, make))) == 5
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(ValueError, match="only with seed="):
+        make().load_state_dict(state)
+    with pytest.warns(UserWarning, match="starts epoch 0 again"):
+        (loader := make()).load_state_dict(state, strict=False)
+    assert len(list(loader)) == 8
+
+
 def test_the_first_ranks_count_of_passes_serves_the_others(monkeypatch):
     def in_second_epoch(rank):
         monkeypatch.setenv("RANK", str(rank))
@@ -362,7 +378,7 @@ def test_a_samplers_state_from_before_its_first_batch_may_be_the_last_epochs():
 
 
 def test_a_stateful_stream_is_not_replayed():
-    reads = []
+    reads = shared([])
 
     def make():
         return DataLoader(StatefulShards([8, 8], lambda: reads.append(1)), 2, num_workers=2)

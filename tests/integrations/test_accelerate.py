@@ -171,14 +171,14 @@ def test_a_loader_that_was_prepared_first_converts():
 
 def test_it_is_patched_only_when_it_meets_our_loader():
     run_script("""
-        import os, threadloader
+        import threading, threadloader
         early = threadloader.DataLoader(range(2), num_workers=1, isolation="none",
-                                        collate_fn=lambda indices: os.getpid())
+                                        collate_fn=lambda _: threading.current_thread().name[:6])
         import accelerate
         before = accelerate.data_loader.prepare_data_loader.__code__
         list(threadloader.DataLoader(range(2), num_workers=1, isolation="none"))
         assert accelerate.data_loader.prepare_data_loader.__code__ is before
-        assert list(accelerate.Accelerator().prepare(early)) == [os.getpid()] * 2
+        assert list(accelerate.Accelerator().prepare(early)) == ["thread"] * 2
     """)
 
 

@@ -72,7 +72,7 @@ def test_the_original_keeps_its_processes():
     pids = Samples(2, lambda self, index: os.getpid())
     original = forked_loader(pids, batch_size=None, num_workers=1, persistent_workers=True)
     before = list(original)
-    assert list(convert(original)) == [os.getpid()] * 2
+    assert not set(convert(original)) & set(before)
     assert list(original) == before != [os.getpid()] * 2
 
 

@@ -8,7 +8,7 @@ import torch
 
 from tests.integrations.checks import assert_same_as_forked, no_processes, through_a_file
 from tests.loaders import forked_loader
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 datasets = pytest.importorskip("datasets")
 
@@ -103,7 +103,7 @@ def test_a_stream_resumes(options, sets_epoch, batch_size, stop):
 
 
 def test_a_stream_resumes_through_its_own_state_and_not_by_replay():
-    mapped = []
+    mapped = shared([])
 
     def make():
         dataset = stream().map(lambda row: mapped.append(row["id"]) or row)

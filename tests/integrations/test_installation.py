@@ -15,18 +15,18 @@ from tests.integrations.checks import (
     numbers,
     rows,
 )
-from tests.loaders import Samples, assert_same, forked_loader, run_script
+from tests.loaders import Samples, assert_same, forked_loader, on_a_thread, run_script
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader, install
 from threadloader.integrations.takeover import Takeover
 
 
 def loads_here(loader):
-    return set(loader) == {os.getpid()}
+    return all(loader)
 
 
 def pid_loader():
-    return forked_loader(Samples(2, lambda self, i: os.getpid()), batch_size=None, num_workers=1)
+    return forked_loader(Samples(2, on_a_thread), batch_size=None, num_workers=1)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import neighbour
 
 class Pids:
     def __len__(self): return 4
-    def __getitem__(self, index): return index, os.getpid() == neighbour.PID
+    def __getitem__(self, index): return index, neighbour.on_a_thread()
 
 def report(dataset):
     samples = list(DataLoader(dataset, None, num_workers=2, multiprocessing_context="spawn"))
@@ -35,7 +35,9 @@ if __name__ == "__main__":
 def test_a_script_runs_unedited_on_threads(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "train.py").write_text(SCRIPT)
-    (tmp_path / "code" / "neighbour.py").write_text("import os; PID = os.getpid()")
+    (tmp_path / "code" / "neighbour.py").write_text(
+        "import threading\non_a_thread = lambda: threading.current_thread().name != 'MainThread'"
+    )
     command = ["code/train.py", "--", "-h", "--lr=1", "two words"]
     result = subprocess.run(
         [sys.executable, "-m", "threadloader", "run", *command],

@@ -2,29 +2,35 @@ import collections
 import enum
 import functools
 import gc
+import hashlib
 import io
 import itertools
 import multiprocessing
 import pickle
+import queue
 import sys
 import threading
 import weakref
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 from torchvision import tv_tensors
 
 from tests.loaders import Samples, assert_matches_fork
-from threadloader import DataLoader
-from threadloader.isolation.copying import WorkerCopy
-from threadloader.isolation.plan import CopyPlan
+from threadloader import DataLoader, shared
+from threadloader.isolation.copying import Copier
+from threadloader.isolation.snapshot import Snapshot
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
 
 def copied(value):
-    clones = WorkerCopy(CopyPlan({"dataset": value}, copy_long_lists=False))
-    return clones[value], clones
+    return Copier(Snapshot({"dataset": value}, 1).state_of)[value]
 
 
 class Colour(enum.Enum):
@@ -107,7 +113,133 @@ class LongList(list):
         return self.calls
 
 
+class Setting(enum.Enum):
+    COUNTS = [0]
+
+
+def hashing(digest, index):
+    digest.update(bytes([index]))
+    return digest.hexdigest()
+
+
+def weakly_held(kind):
+    held = Slotted2()
+    table = kind({"a": held} if kind is weakref.WeakValueDictionary else {held: held})
+    return Samples(
+        9, lambda s, _: next(iter(s.table.values())).step() + s.held.count, table=table, held=held
+    )
+
+
+class Slotted2(Slotted):
+    pass
+
+
+def through_a_queue(dataset, index):
+    dataset.ready.put(index)
+    return dataset.ready.get() + dataset.ready.qsize()
+
+
+def first_use_only(dataset, index):
+    was_set = dataset.event.is_set()
+    dataset.event.set()
+    return was_set
+
+
+def with_a_thread():
+    def load(dataset, index):
+        if not dataset.thread.is_alive() and not dataset.found:
+            dataset.thread.start(), dataset.thread.join()
+        return dataset.found[0]
+
+    found = []
+    thread = threading.Thread(target=lambda: found.append(get_worker_info().id))
+    return Samples(9, load, thread=thread, found=found)
+
+
+def prefilled(waiting):
+    waiting.put(7)
+    return waiting
+
+
+def grown_set():
+    """Its table is larger than a copy's, and so it iterates in another order."""
+    numbers = set(range(0, 4000, 7))
+    numbers -= set(range(0, 3900))
+    return Samples(9, lambda s, _: list(s.numbers), numbers=numbers)
+
+
+class OnlySets:
+    def __set__(self, owner, value):
+        vars(owner)["counts"] = value
+
+
+class WithSetter:
+    counts = OnlySets()
+
+    def __init__(self):
+        self.counts = [0]
+
+
+class LocalWithDefault(threading.local):
+    count = 0
+
+
+def with_partials():
+    dataset = Samples(9, lambda s, _: s.step())
+    dataset.step = functools.partial(lambda *, owner: bump(owner.counts, 0), owner=dataset)
+    dataset.counts, dataset.many = [0], [(queue.Queue(), iter([[n]])) for n in range(400)]
+    return dataset
+
+
+def iterator_on_a_sibling():
+    rows = [[number] for number in range(99)]
+    next(rest := iter(rows))
+    return Samples(9, lambda s, _: next(s.rest)[0], rows=rows, rest=rest)
+
+
 STATEFUL = {
+    "descriptor that only sets": lambda: Samples(
+        9, lambda s, _: bump(s.it.counts, 0), it=WithSetter()
+    ),
+    "local with a default": lambda: Samples(
+        9, lambda s, i: setattr(s.it, "count", s.it.count + 1) or s.it.count, it=LocalWithDefault()
+    ),
+    "partials in cycles": with_partials,
+    "iterator on a sibling": iterator_on_a_sibling,
+    "view of a dict": lambda: Samples(9, lambda s, _: bump(*s.it, 0), it={1: [0]}.values()),
+    "lock that is never released": lambda: Samples(
+        9, lambda s, _: s.lock.acquire(False), lock=threading.Lock()
+    ),
+    "value of an enum": lambda: Samples(9, lambda *_: bump(Setting.COUNTS.value, 0)),
+    "hash": lambda: Samples(9, lambda s, i: hashing(s.digest, i), digest=hashlib.sha256(b"a")),
+    "compressor": lambda: Samples(
+        9, lambda s, i: s.z.compress(b"a") + s.z.flush(zlib.Z_SYNC_FLUSH), z=zlib.compressobj()
+    ),
+    "weak values": lambda: weakly_held(weakref.WeakValueDictionary),
+    "weak keys": lambda: weakly_held(weakref.WeakKeyDictionary),
+    "queue": lambda: Samples(9, through_a_queue, ready=prefilled(queue.Queue())),
+    "event": lambda: Samples(9, first_use_only, event=threading.Event()),
+    "thread": with_a_thread,
+    "executor": lambda: Samples(
+        9,
+        lambda s, _: s.pool.submit(lambda: get_worker_info().id).result(),
+        pool=ThreadPoolExecutor(1),
+    ),
+    "order of a set": grown_set,
+    "counter without end": lambda: Samples(9, lambda s, _: next(s.it), it=itertools.count(5)),
+    "object without state": lambda: Samples(
+        9, lambda s, i: vars(s.it).setdefault("first", i), it=Marker()
+    ),
+    "parameter": lambda: Samples(
+        9, lambda s, _: float(s.weight.data.add_(1)), weight=torch.nn.Parameter(torch.zeros(1))
+    ),
+    "masked array": lambda: counting_in(np.ma.masked_array([0, 1], [False, True])),
+    "memoryview": lambda: counting_in(memoryview(bytearray(2))),
+    "image": lambda: Samples(
+        9,
+        lambda s, i: s.image.putpixel((i, 0), 9) or s.image.tobytes(),
+        image=Image.new("L", (9, 1)),
+    ),
     "unpickled array": lambda: counting_in(pickle.loads(pickle.dumps(np.zeros(999)))),
     "protocol 5": lambda: counting_in(pickle.loads(pickle.dumps(np.zeros(999), 5))),
     "tensor subclass": lambda: counting_in(tv_tensors.Mask(torch.zeros(1, 1))),
@@ -173,21 +305,19 @@ def test_dataset_collate_fn_and_init_fn_share_one_copy():
     assert_matches_fork(make)
 
 
-def test_bulk_data_and_means_of_communication_are_shared():
-    shared = {
-        "array": np.zeros(40 << 20, np.uint8),
-        "tensor": torch.zeros(20 << 20),
-        "list": [0] * 100_000,
+def test_what_processes_share_too_is_not_copied():
+    same = {
         "shared tensor": torch.zeros(2).share_memory_(),
-        "lock": threading.Lock(),
-        "event": threading.Event(),
+        "value": multiprocessing.Value("i"),
+        "array": multiprocessing.RawArray("i", 2),
+        "queue": multiprocessing.SimpleQueue(),
         "enum": Colour.RED,
-        "sentinel": Marker(),
-        "parameter": torch.nn.Parameter(torch.zeros(1)),
+        "a library's constant": np._NoValue,
         "module": np,
+        "declared": shared([]),
     }
-    clone, _ = copied(Samples(1, **shared))
-    assert [name for name, value in shared.items() if getattr(clone, name) is not value] == []
+    clone = copied(Samples(1, **same))
+    assert [name for name, value in same.items() if getattr(clone, name) is not value] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is shared")
@@ -228,16 +358,9 @@ def test_copies_do_not_pile_up_in_cycles_or_method_caches():
     try:
         for _ in range(30):
             list(DataLoader(dataset, num_workers=2))
-        assert len(alive) <= 10
+        assert len(alive) == 0
     finally:
         gc.enable()
-
-
-def test_many_small_arrays_count_as_bulk():
-    arrays = [np.zeros(1 << 20, np.uint8) for _ in range(100)]
-    clone, _ = copied(Samples(1, arrays=arrays, scratch=np.zeros(9)))
-    assert sum(a is not b for a, b in zip(arrays, clone.arrays, strict=True)) <= 32
-    assert clone.scratch.base is None
 
 
 class Clip(Samples):
@@ -255,7 +378,6 @@ def test_datasets_in_a_long_list_are_copied_when_they_are_used():
         return ConcatDataset([Clip(2, shared) for _ in range(12_000)]), {"sampler": [*range(9)] * 3}
 
     assert_matches_fork(make)
-    assert len(CopyPlan({"dataset": make()[0]}, False, 8, may_defer=True).copied) < 20
 
 
 def test_so_are_those_in_a_long_dict():
@@ -269,37 +391,33 @@ def test_so_are_those_in_a_long_dict():
     assert_matches_fork(make, epochs=1)
 
 
-@pytest.mark.parametrize(
-    "rows",
-    [
-        lambda: [(str(n), n) for n in range(1300)],
-        lambda: [{"box": [n]} for n in range(1300)],
-        lambda: [np.zeros(1) for _ in range(300)],
-    ],
-)
-def test_the_work_of_copying_is_bounded_whatever_the_shape(rows):
-    dataset = ConcatDataset([Samples(1, rows=rows()) for _ in range(100)])
-    assert len(CopyPlan({"dataset": dataset}, False, 8).copied) < 12_000
-
-
-def test_a_transform_is_copied_although_data_has_used_up_the_budget():
-    records = [[{"box": [n]} for n in range(2000)] for _ in range(20)]
-    original = Samples(1, records=records, a=[[[[[[Slotted()]]]]]])
-    clone, _ = copied(original)
-    assert clone.a[0][0][0][0][0][0] is not original.a[0][0][0][0][0][0]
-
-
 def test_cycles_and_long_chains():
     head = node = Samples(1)
     for _ in range(5000):
         node.next = node = Samples(1, previous=node)
     head.cycle = ([head],)
-    clone, _ = copied(head)
+    clone = copied(head)
     assert clone is not head and clone.cycle[0][0] is clone
 
 
+def test_a_local_class_is_not_kept_alive():
+    def fold():
+        data = np.zeros(2)
+
+        class Rows(Samples):
+            def __getitem__(self, index):
+                return data[index]
+
+        list(DataLoader(Rows(2), num_workers=1))
+        return weakref.ref(data)
+
+    reference = fold()
+    gc.collect()
+    assert reference() is None
+
+
 def test_a_copys_finaliser_does_not_run():
-    deleted = []
+    deleted = shared([])
 
     class Owner(Samples):
         def __del__(self):
@@ -311,29 +429,16 @@ def test_a_copys_finaliser_does_not_run():
     assert deleted == []
 
 
-def test_an_infinite_counter_is_copied_where_python_can():
-    clone, _ = copied(original := Samples(1, numbers=itertools.count(5)))
-    if clone.numbers is not original.numbers:
-        assert next(clone.numbers) == next(original.numbers) == 5
+def test_objects_in_a_dataframe():
+    pandas = pytest.importorskip("pandas")
 
+    def make():
+        frame = pandas.DataFrame({"a": [[0] for _ in range(3)], "b": np.zeros(3)})
+        return Samples(9, lambda s, index: bump(s.frame.a[index % 3], 0), frame=frame)
 
-def test_deep_isolation_copies_bulk_data_too():
-    dataset = Samples(8, lambda s, _: bump(s.counts, 0), counts=[0] * 100_000)
-    assert list(DataLoader(dataset, None, num_workers=2, isolation="deep")) == [
-        1,
-        1,
-        2,
-        2,
-        3,
-        3,
-        4,
-        4,
-    ]
-    with pytest.raises(TypeError) as caught:
-        iter(DataLoader(Samples(1, lock=threading.Lock()), num_workers=1, isolation="deep"))
-    assert "isolation" in caught.value.__notes__[0]
+    assert_matches_fork(make)
 
 
 def test_no_isolation_shares_the_dataset():
-    dataset = Samples(4, lambda self, _: id(self))
-    assert set(DataLoader(dataset, None, num_workers=2, isolation="none")) == {id(dataset)}
+    dataset = Samples(4, lambda self, _: self is dataset)
+    assert all(DataLoader(dataset, None, num_workers=2, isolation="none"))

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from tests.loaders import Samples, Shards, assert_matches_fork, draw, forked_loader, run_script
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 
 class ReadsAhead(Shards):
@@ -17,7 +17,7 @@ def test_a_workers_own_thread_has_its_info_and_its_streams():
 
 
 def test_a_thread_that_outlives_its_worker_becomes_an_ordinary_one():
-    with ThreadPoolExecutor(1) as helper:
+    with shared(ThreadPoolExecutor(1)) as helper:
         dataset = Samples(1, lambda *_: helper.submit(lambda: get_worker_info().id).result())
         assert list(DataLoader(dataset, None, num_workers=1)) == [0]
         assert helper.submit(get_worker_info).result() is None

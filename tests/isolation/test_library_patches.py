@@ -1,6 +1,7 @@
 """Real libraries whose handles and settings belong to one process."""
 
 import sqlite3
+import sys
 import time
 import types
 import zipfile
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from tests.loaders import Samples, assert_matches_fork, run_script
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 COUNT = 48
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
@@ -89,11 +90,23 @@ def test_handles_that_open_on_first_use(store, tmp_path):
     assert inner.handle is None
 
 
-@pytest.mark.parametrize("store", [zip_file, hdf5, lightning_db])
-def test_thread_safe_handles_may_open_early(store, tmp_path):
+@pytest.mark.parametrize("store", [plain_file, sqlite, zip_file, hdf5, lightning_db])
+def test_handles_may_open_early(store, tmp_path):
     dataset = lazily(*store(tmp_path))
     dataset[0]
     assert list(DataLoader(dataset, None, num_workers=4)) == list(map(payload, range(COUNT)))
+
+
+def test_a_worker_may_close_an_hdf5_file_that_was_open(tmp_path):
+    opener, read = hdf5(tmp_path)
+
+    def reopen(worker):
+        dataset.handle.close()
+        dataset.handle = opener()
+
+    (dataset := lazily(opener, read))[0]
+    loader = DataLoader(dataset, None, num_workers=2, worker_init_fn=reopen)
+    assert list(loader) == [dataset[index] for index in range(COUNT)]
 
 
 def test_closing_lmdb_in_one_worker_leaves_it_open_in_the_others(tmp_path):
@@ -162,7 +175,7 @@ def test_scipy_may_be_imported_on_a_worker():
 
 @pytest.mark.parametrize("backend", ["cuda", "xpu"])
 def test_a_worker_cannot_seed_an_accelerator(backend, monkeypatch):
-    module, reached = getattr(torch, backend), []
+    module, reached = getattr(torch, backend), shared([])
     monkeypatch.setattr(module.random, "_lazy_call", lambda *_, **__: reached.append(1))
 
     def seed_all(worker):
@@ -184,3 +197,31 @@ def test_nor_one_that_a_vendor_has_plugged_in(monkeypatch):
     )
     plugin.manual_seed_all(7)
     assert seeds == [7]
+
+
+def test_lmdb_may_be_open_on_workers_and_outside_at_once(tmp_path):
+    opener, read = lightning_db(tmp_path)
+    loader = DataLoader(lazily(opener, read), None, num_workers=2, persistent_workers=True)
+    assert list(loader) == list(DataLoader(lazily(opener, read), None))
+    loader.close()
+    with opener() as outside:
+        assert list(loader)[1] == read(outside, 1)
+        loader.close()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine's Python has no Tcl")
+def test_a_worker_may_collect_the_loops_tk_objects():
+    pytest.importorskip("tkinter")
+    source = """
+        import gc, tkinter
+        from tests.loaders import Samples
+        from threadloader import DataLoader
+
+        gc.disable()
+        for _ in DataLoader(Samples(6, lambda *_: gc.collect()), num_workers=1, prefetch_factor=1):
+            cycle = [root := tkinter.Tcl(), tkinter.IntVar(root)]
+            cycle.append(cycle)
+            del cycle, root
+        print("done")
+    """
+    assert run_script(source) == "done\n"

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.loaders import Samples, assert_matches_fork
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 
 class HiddenPrints:
@@ -92,7 +92,7 @@ def test_a_workers_warning_reaches_the_programs_handler():
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="no thread is given a loop on demand")
 @pytest.mark.filterwarnings("ignore:There is no current event loop")
 def test_each_worker_has_an_event_loop_that_closes_with_it():
-    loops = set()
+    loops = shared(set())
 
     def load(dataset, index):
         loops.add(asyncio.get_event_loop())
@@ -104,6 +104,12 @@ def test_each_worker_has_an_event_loop_that_closes_with_it():
     thread = threading.Thread(target=lambda: errors.append(pytest.raises(RuntimeError, load, 0, 0)))
     thread.start(), thread.join()
     assert errors
+
+
+def test_an_event_loop_on_the_dataset():
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        dataset = Samples(8, lambda _, index: loop.run_until_complete(asyncio.sleep(0.002, index)))
+        assert list(DataLoader(dataset, None, num_workers=2)) == list(range(8))
 
 
 def test_workers_inherit_autocast():

@@ -53,7 +53,7 @@ def test_a_cursor_in_a_closure_on_an_attached_database(tmp_path):
 
 def test_the_rows_of_an_earlier_query_are_not_silently_lost():
     cursor = connect(":memory:").execute("select * from rows")
-    with pytest.raises(sqlite3.ProgrammingError, match="ran before the loader started"):
+    with pytest.raises(RuntimeError, match="ran before the loader started"):
         list(DataLoader(Samples(2, lambda s, _: s.rows.fetchone(), rows=cursor), num_workers=1))
 
 

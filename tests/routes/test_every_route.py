@@ -203,8 +203,8 @@ def test_batches_equal_torchs(
     inference_at,
     **options,
 ):
-    if workers:  # persistent ones differ by design in whether they see the last epoch's edits
-        options["persistent_workers"] = persistent and not edit
+    if workers:
+        options["persistent_workers"] = persistent
         options |= {"num_workers": workers, "prefetch_factor": prefetch_factor}
 
     def run(make_loader):
@@ -260,40 +260,16 @@ def test_seed_and_skipping_give_what_the_datasets_own_code_does(
     assert_same(run(None), run(False))
 
 
-@pytest.mark.parametrize("collate_fn", [None, mix])
-@pytest.mark.parametrize(
-    "kind, edit",
-    [
-        (kind, edit)
-        for kind in ("digits", "cifar", "folder", "our folder")
-        for edit in EDITS
-        if edit is not overwrite_pixels or "folder" not in kind
-    ],
-)
-def test_persistent_workers_follow_edits_between_epochs_and_say_so(folder, kind, collate_fn, edit):
-    dataset = DATASETS[kind](folder, fixed(), None)
-    options = {"num_workers": 1, "persistent_workers": True, "collate_fn": collate_fn}
-    loader = DataLoader(dataset, COUNT, **options)
-    list(loader), list(loader)
-    edit(dataset)
-    with pytest.warns(UserWarning, match="changed since the last epoch"):
-        (batch,) = loader
-    images, labels = batch[0] if collate_fn else batch
-    expected = default_collate([dataset[index] for index in range(COUNT)])
-    assert_same(labels, expected[1])
-    assert edit is swap_transform or torch.equal(images, expected[0])
-
-
-@pytest.mark.parametrize("isolation", ["auto", "deep"])
-def test_the_loop_edits_data_that_is_too_large_to_copy(isolation, recwarn):
+def largest_while_the_loop_edits(**options):
     rows = torch.zeros(40, 1 << 17)
-    loader = DataLoader(TensorDataset(rows), 4, num_workers=1, isolation=isolation)
-    largest = max((rows.add_(1), batch.max())[1] for (batch,) in loader)
-    said = [str(each.message) for each in recwarn]
-    if isolation == "deep":
-        assert largest == 0 and not said
-    else:
-        assert any("dataset.tensors[0] changed" in each for each in said)
+    loader = DataLoader(TensorDataset(rows), 4, num_workers=1, **options)
+    return max((rows.add_(1), batch.max())[1] for (batch,) in loader)
+
+
+def test_the_loop_edits_data_that_is_too_large_to_copy():
+    with pytest.raises(RuntimeError, match=r"dataset.tensors\[0\] was edited in place"):
+        largest_while_the_loop_edits()
+    assert largest_while_the_loop_edits(isolation="deep") == 0
 
 
 def test_shared_memory_is_read_as_it_is_now():

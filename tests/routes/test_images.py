@@ -30,7 +30,7 @@ from tests.pictures import (
     train_recipe,
 )
 from tests.vision import recipes
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 
 @pytest.fixture(scope="module")
@@ -123,16 +123,13 @@ def epochs(dataset, count=2, seed=0, **options):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_draws_differ_by_sample_epoch_rank_and_seed_and_else_repeat(
-    folder, monkeypatch, persistent
-):
+def test_draws_differ_by_sample_epoch_and_seed_and_else_repeat(folder, persistent):
     same_photo = Subset(ImageFolder(folder, train_recipe(v1)), [5] * 40)
     options = {"num_workers": 2, "persistent_workers": persistent}
     first = epochs(same_photo, **options)
     assert torch.equal(first, epochs(same_photo, **options))
     other_seed = epochs(same_photo, seed=1, **options)
-    monkeypatch.setenv("RANK", "1")
-    everything = torch.cat([first, other_seed, epochs(same_photo, **options)])
+    everything = torch.cat([first, other_seed])
     assert len(everything.flatten(1).unique(dim=0)) > 0.97 * len(everything)
 
 
@@ -145,11 +142,19 @@ def test_draws_do_not_depend_on_workers_or_collate_fn(folder):
     )
 
 
-@pytest.mark.filterwarnings("ignore:The dataset or its transform has changed")
-@pytest.mark.parametrize("persistent", [False, True])
-def test_the_dataset_is_read_afresh_each_epoch(folder, persistent):
+def test_persistent_workers_keep_the_dataset_that_they_started_with(folder):
     dataset = ImageFolder(folder, eval_recipe(v1))
-    loader = DataLoader(dataset, 64, num_workers=2, persistent_workers=persistent)
+    loader = DataLoader(dataset, 64, num_workers=2, persistent_workers=True)
+    ((images, labels),) = loader
+    dataset.transform = eval_recipe(v2, 16)
+    dataset.samples.reverse()
+    ((later_images, later_labels),) = loader
+    assert torch.equal(images, later_images) and torch.equal(labels, later_labels)
+
+
+def test_the_dataset_is_read_afresh_each_epoch(folder):
+    dataset = ImageFolder(folder, eval_recipe(v1))
+    loader = DataLoader(dataset, 64, num_workers=2)
 
     def check():
         ((images, labels),) = loader
@@ -171,7 +176,7 @@ def test_the_dataset_is_read_afresh_each_epoch(folder, persistent):
 
 
 def test_worker_init_fn_runs_and_may_change_the_pipeline(folder):
-    dataset, started = ImageFolder(folder, eval_recipe(v1)), []
+    dataset, started = ImageFolder(folder, eval_recipe(v1)), shared([])
     list(DataLoader(dataset, 64, num_workers=3, worker_init_fn=lambda n: started.append(n)))
     assert sorted(started) == [0, 1, 2]
 

@@ -193,7 +193,7 @@ def test_a_changed_head_frees_its_entries_and_a_changed_tail_keeps_them(tmp_path
     def change(epoch):
         resize.size, crop.size = (40, 40, 20, 20)[epoch], (8 + epoch, 8)
 
-    hits, sizes = assert_unchanged(dataset, epochs=4, between=change, persistent_workers=True)
+    hits, sizes = assert_unchanged(dataset, epochs=4, between=change)
     assert hits == [0, 6, 0, 6] and sizes[2] < sizes[1]
 
 

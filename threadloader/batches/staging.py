@@ -1,12 +1,9 @@
 """The host memory that workers fill for one batch. The training thread reserves it."""
 
-import copy
 import math
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +11,12 @@ import torch
 from torch.utils.data import default_collate
 
 from ..isolation.current import current
+from ..isolation.detaching import detached
 from .levels import Levels
 from .produced import mark_produced
-from .structure import is_plain_record, map_leaves, moves_itself, pins_itself, shallow_copy
 from .tensors import is_strided, lay_out, strides_of, tensor_on, with_type_of
 
 Allocate = Callable[[int], torch.Tensor]  # so many bytes, as a uint8 tensor
-
-_RECORD_DEPTH = 2  # objects further in are more likely the dataset's machinery than its samples
 
 
 @dataclass(eq=False)
@@ -103,38 +98,18 @@ class Staging:
         """Copies what the batch may share with the dataset, as leaving a process
         does. Otherwise a reused scratch array would overwrite batches, and the loop's in-place
         edits would reach the dataset."""
-        batch = map_leaves(batch, partial(self._unshare_leaf, {}, _RECORD_DEPTH))
+        batch = detached(batch, self._copy)
         self._storages.clear()  # collate_fn's intermediate results
         return batch
-
-    def _unshare_leaf(self, copies: dict[int, tuple[Any, Any]], depth: int, leaf: Any) -> Any:
-        if id(leaf) in copies:
-            return copies[id(leaf)][1]
-        if depth and is_plain_record(leaf):
-            # One that cannot be taken apart still arrives, as it is.
-            with suppress(TypeError, RecursionError):
-                twin = copy.copy(leaf)
-                copies[id(leaf)] = leaf, twin
-                vars(twin).update(
-                    map_leaves(vars(leaf), partial(self._unshare_leaf, copies, depth - 1))
-                )
-                return twin
-        copies[id(leaf)] = leaf, self._copy(leaf)
-        return copies[id(leaf)][1]
 
     def _block(self, size: int, exact: bool) -> torch.Tensor:
         """Returns `size` bytes, or more unless `exact`."""
         return self._allocate(size)
 
-    def _copy(self, leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy("K")
-        if not isinstance(leaf, torch.Tensor):
-            # Such methods often work in place, and the object may be the dataset's own.
-            return shallow_copy(leaf) if moves_itself(leaf) or pins_itself(leaf) else leaf
-        if is_strided(leaf) and leaf.is_cpu and not leaf.requires_grad:
-            return self._copy_tensor(leaf)
-        return leaf
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if is_strided(tensor) and tensor.is_cpu and not tensor.requires_grad:
+            return self._copy_tensor(tensor)
+        return tensor
 
     def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         laid_out = lay_out(tensor, self._memory_format)

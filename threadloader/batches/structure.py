@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import sys
 from collections import UserString
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -49,19 +47,6 @@ def moves_itself(node: Any) -> bool:
 
 def pins_itself(node: Any) -> bool:
     return callable(getattr(type(node), "pin_memory", None))
-
-
-def is_plain_record(node: Any) -> bool:
-    """Whether `node` is its attributes and nothing more, so that a copy can be made from those."""
-    kind = type(node)
-    if kind is SimpleNamespace:
-        return True
-    if str(kind.__module__).partition(".")[0] in sys.stdlib_module_names:
-        return False
-    own_ways = ("__new__", "__copy__", "__del__", "__getstate__", "__reduce__", "__reduce_ex__")
-    if any(getattr(kind, name, None) is not getattr(object, name, None) for name in own_ways):
-        return False
-    return bool(getattr(node, "__dict__", None))
 
 
 def shallow_copy(node: Any) -> Any:

@@ -6,21 +6,20 @@ from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Protocol
 
+from ..isolation.gate import Interrupted
 from .scheduler import run_queue_seconds
 
 _SAMPLING_SECONDS = 0.01  # between the parts whose wait for a core is looked up, which takes 50 µs
 _next_sample = [0.0]
 
 
-class Interrupted(BaseException):
-    """Unwinds a worker whose pool has stopped. `except Exception` does not catch it."""
-
-
 class Worker(Protocol):
     """The state that a pool's thread works with. It outlives a thread that ends while idle."""
 
-    stopping: bool
     activity: Callable[[], str]  # says what it is working on, to any thread
+
+    def stop(self) -> None:
+        """Tells it, from any thread, to leave its part at the next sample."""
 
     def on_this_thread(self) -> AbstractContextManager[Any]: ...
 

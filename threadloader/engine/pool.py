@@ -21,10 +21,10 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
-from ..isolation.forking import fork_gate, register_fork_hooks
+from ..isolation.gate import Crew, Interrupted, register_fork_hooks
 from . import shutdown
 from .interrupts import run_uninterrupted
-from .jobs import Interrupted, Job, Worker
+from .jobs import Job, Worker
 from .pacing import ON_DEMAND
 
 # How long idle threads stay after an error. A caller that carries on gets the same threads,
@@ -51,8 +51,8 @@ class _Task(NamedTuple):
 class Pool:
     """One thread per worker. Parts for one worker run in the order in which they were submitted."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self.workers = workers
+    def __init__(self, workers: Sequence[Worker], crew: Crew | None = None) -> None:
+        self.workers, self.crew = workers, crew or Crew()
         self.stopped = self._joined = False
         self._pid = os.getpid()
         # Reentrant, since the garbage collector may call stop() on a thread that holds it.
@@ -108,7 +108,9 @@ class Pool:
             self._burst_end = monotonic() + _BURST_SECONDS
             self._awaited = ready
             self._start_threads()
-            in_time = self._wait_for(ready, math.inf if seconds is None else seconds)
+            with self.crew.awaited():
+                in_time = self._wait_for(ready, math.inf if seconds is None else seconds)
+                self.crew.is_overdue = not in_time
         finally:
             self._last_demand = monotonic()
             self._awaited = None
@@ -139,6 +141,7 @@ class Pool:
                     self._stalled = set(self._running)
                 self._wake()
             # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
+            self.crew.raise_failure()
             _sleep_on(self._progress, min(_STALL_SECONDS, limit - waited))
             waited = monotonic() - start
 
@@ -177,7 +180,7 @@ class Pool:
             self._progress.put(None)
             self.stopped = True
             for worker in self.workers:
-                worker.stopping = True
+                worker.stop()
             threadless = [w for number, w in enumerate(self.workers) if number not in self._serving]
         for worker in threadless:
             worker.release()
@@ -200,7 +203,8 @@ class Pool:
         """Says what the workers that hold up `job` are doing, with their stacks."""
         running, threads, frames = self._running.copy(), self._threads.copy(), sys._current_frames()
         wanted = {part.worker for part in job.parts}
-        culprits = [n for n in running if running[n] is job or n in wanted] or running
+        culprits = [n for n in running if running[n] is job or n in wanted]
+        culprits = list(running) if self.crew.turns else culprits or list(running)
         lines = []
         for number in sorted(culprits):
             frame = frames.get(threads[number].ident or 0)
@@ -274,8 +278,7 @@ class Pool:
     def _run_next(self, number: int) -> bool:
         if (task := self._claim(number)) is None:
             return False
-        with fork_gate:
-            times = task.job.run(task.part, self.workers[number], BaseException)
+        times = task.job.run(task.part, self.workers[number], BaseException)
         with self._lock:
             del self._running[number]
             self._stalled.discard(number)

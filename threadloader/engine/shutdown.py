@@ -11,18 +11,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from time import monotonic
 
-from .jobs import Interrupted
+from ..isolation.gate import Interrupted
 
 _GRACE_SECONDS = 0.6
+_LAST_MOMENT_SECONDS = 0.05
 _CAN_PARK = sys.platform == "linux"
 _EXIT_GRACE_SECONDS = 0.25 if _CAN_PARK else _GRACE_SECONDS  # a parked thread does no harm
 
 
 def join(threads: Iterable[threading.Thread], seconds: float = _GRACE_SECONDS) -> None:
     """Waits briefly. A thread in a slow sample ends by itself after that sample."""
-    deadline = monotonic() + seconds
-    for thread in threads:
-        if thread is not threading.current_thread() and not sys.is_finalizing():
+    others = [thread for thread in threads if thread is not threading.current_thread()]
+    # Twice, since one that collects its garbage keeps the GIL past the first deadline.
+    for span in () if sys.is_finalizing() else (seconds, _LAST_MOMENT_SECONDS):
+        deadline = monotonic() + span
+        for thread in others:
             thread.join(max(deadline - monotonic(), 0))
 
 

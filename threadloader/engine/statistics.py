@@ -20,6 +20,7 @@ _VERDICTS = {
     "gil": "Bound by the GIL: the dataset is mostly Python, which threads cannot run at once. See "
     "explain() for a native route, load whole batches in __getitems__, or use free-threaded "
     "Python.",
+    "turns": "Bound by turns: workers load one sample at a time, and only while the loop waits.",
     "transfer": "Bound by transfer: pinning and copying batches takes the time. Send fewer bytes, "
     "such as uint8 or float16, and convert them on the device.",
 }
@@ -51,10 +52,11 @@ class Stats:
     worker_use: float  # the share of their time for which the workers were busy
     stage_seconds: Mapping[str, float]
     skipped: tuple[Skipped, ...]
-    bound_by: str | None  # "storage", "decoding", "gil", "transfer", or None if it keeps up
+    bound_by: str | None  # "storage", "decoding", "gil", "turns", "transfer"; None if it keeps up
     verdict: str
     cache_bytes: int = 0  # that the cache takes now, with its index
     cache_hits: int = 0  # files that it has served
+    turns: str | None = None  # why workers load one sample at a time, if they do
 
     @property
     def samples_per_second(self) -> float:
@@ -73,6 +75,8 @@ class Stats:
             rows.append((stage, f"{seconds / max(self.samples, 1) * 1e3:.3f} ms a sample"))
         if self.cache_bytes or self.cache_hits:
             rows.append(("cache", f"{format_size(self.cache_bytes)}, {self.cache_hits:,} hits"))
+        if self.turns:
+            rows.append(("turns", self.turns))
         if self.skipped:
             rows.append(("skipped", f"{len(self.skipped):,} samples, listed in .skipped"))
         return "\n".join([*(f"{name:<13}{value}" for name, value in rows), self.verdict])
@@ -91,6 +95,7 @@ class Counters:
     waited: float = 0.0
     workers: Times = field(default_factory=Times)
     cache_hits: int = 0
+    turns: str | None = None
     kernel_seconds: float = 0.0  # the part of `workers.busy` that deferred images took
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
@@ -111,7 +116,7 @@ class Counters:
             bound_by, verdict = "decoding", _IN_LOOP
         elif bound_by == "decoding" and self._wait_for_cores():
             verdict = _NO_CORE
-        elif pace < workers:
+        elif pace < workers and not self.turns:
             how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
             verdict += f" Of the {workers} workers only {how}, since that measured fastest."
         use = (
@@ -120,11 +125,13 @@ class Counters:
         totals = self.batches, self.samples, self.seconds, self.waited
         stages, skipped = dict(self.stages), tuple(self.skipped.values())
         cache = cache_bytes, self.cache_hits
-        return Stats(*totals, workers, use, stages, skipped, bound_by, verdict, *cache)
+        return Stats(*totals, workers, use, stages, skipped, bound_by, verdict, *cache, self.turns)
 
     def _bound_by(self, workers: int, pace: int, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:
             return None
+        if self.turns:
+            return "turns"
         if self.stages.get("transfer", 0) > self.waited / 2:
             return "transfer"
         if self._wait_for_cores():

@@ -104,7 +104,7 @@ class History:
         return pacer.chosen if pacer and pacer.chosen < pacer.workers else workers
 
     def explain(self, settings: Settings) -> str:
-        return explain(settings, self.counters.images, self.cache)
+        return explain(settings, self.counters.images, self.cache, self.counters.turns)
 
     def stats(self, settings: Settings) -> Stats:
         workers = settings.num_workers

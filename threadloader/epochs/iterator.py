@@ -11,8 +11,8 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 from ..isolation.generators import keeping_global_states
 from ..isolation.streams import derive_seed
 from ..routes.base import Route
-from ..routes.choice import RouteChoice, choose_route
-from ..routes.dataset_edits import make_route
+from ..routes.choice import choose_route
+from ..routes.dataset_edits import Frozen, make_route
 from ..routes.epoch_counters import Baseline
 from ..routes.records import Epoch
 from ..routes.stream import state_between_epochs
@@ -27,7 +27,7 @@ from .setup_warnings import warn_of_setup
 from .sharded_order import ShardedOrder, shard_sampler_of
 from .state import STRICT_ADVICE, fit_to_group, start_again
 from .timer import LoopTimer
-from .workers import DatasetState, WorkerGroup
+from .workers import WorkerGroup
 
 
 class ThreadIterator(_BaseDataLoaderIter):
@@ -106,14 +106,17 @@ class ThreadIterator(_BaseDataLoaderIter):
     def _start_epoch(self, loader: DataLoader[Any], first: bool) -> Prefetcher:
         """Sets up the order, the route and the workers, and submits the first jobs."""
         settings, (rank, _) = Settings.of(loader), rank_and_world_size()
-        choice = choose_route(settings)
+        if self._group and (self._history.saved or self._group.is_stale()):
+            self._stop_workers()
+            self._group = None
+        frozen = self._group.frozen if self._group else Frozen(choose_route(settings))
         ranks = self._control.seed_ranks or _seed_ranks(settings, rank)
         order = self._new_order(settings, rank, ranks.order, first)
         warn_of_setup(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
         epoch = self._seed_epoch(settings, order.position, ranks.samples)
-        route = make_route(choice, epoch)
-        group = self._workers_for(route, choice, order.position)
+        route, frozen = make_route(frozen, epoch)
+        group = self._workers_for(route, frozen, order.position)
         self._announce = getattr(settings.index_sampler, "announce_batch", None)
         self._skips = settings.on_error == "skip"
         self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
@@ -201,16 +204,17 @@ class ThreadIterator(_BaseDataLoaderIter):
         passes = position.reuses if settings.threaded else position.epoch
         return history.stream_baseline._replace(passes=passes)
 
-    def _workers_for(self, route: Route, choice: RouteChoice, position: Position) -> WorkerGroup:
-        """Reuses persistent workers if they fit, and otherwise makes new ones."""
-        settings, isolates, resumes = route.settings, route.runs_user_code, self._history.saved
-        state = DatasetState.of(choice, isolates) if self._persistent_workers else None
-        if self._group is None or resumes or not self._group.can_reuse(state):
-            self._stop_workers()
-            self._group = WorkerGroup(settings, state, isolates, position.base_seed)
+    def _workers_for(self, route: Route, frozen: Frozen, position: Position) -> WorkerGroup:
+        """Reuses persistent workers, and otherwise makes new ones."""
+        settings, resumes, is_new = route.settings, self._history.saved, self._group is None
+        if self._group is None:
+            seed = position.base_seed
+            if position.reuses and not (resumes or settings.seeded):  # or it would repeat its draws
+                seed = derive_seed(seed, position.reuses) >> 1
+            self._group = WorkerGroup(settings, frozen, route.runs_user_code, seed)
             self._group.pool.close_with(self)
         if settings.iterable and not resumes:
-            used = position.reuses or not settings.threaded  # otherwise each has a fresh copy
+            used = not is_new or not settings.threaded  # otherwise each has a fresh copy
             position.streams = [
                 state_between_epochs(each, route.epoch) if used else {}
                 for each in self._group.workers
@@ -269,7 +273,7 @@ class ThreadIterator(_BaseDataLoaderIter):
 
     def _stop_workers(self) -> None:
         if self._group is not None:
-            self._group.pool.close()
+            self._group.close()
 
 
 class DeferredEpoch(Iterator[Any]):

@@ -1,6 +1,6 @@
 """One epoch's batches: from the order, through the workers, to the training thread."""
 
-import weakref
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -14,6 +14,8 @@ from ..engine.profiling import profiled
 from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 from ..engine.window import Window
+from ..isolation.gate import IsolationError, TurnsWarning
+from ..isolation.library_patches import run_deferred_finalisers
 from ..routes.base import Route, Work
 from ..routes.records import Loaded, Request
 from ..routes.worker import Worker
@@ -55,9 +57,7 @@ class Prefetcher:
         self._skips = SkipTracker(counters.skipped, order.resumed_midway)
         self._started = self._sampler_failed = False
         self._uncommitted: list[int] = []  # batches that raised
-        self._taken = 0
-        self._detector = group.detector or route.detector
-        self._last_check: weakref.finalize[Any, Any] | None = None
+        self._was_refused = False
         self._starts = [Job([Part(route.begin, worker.number)]) for worker in group.workers]
         self._depth = route.settings.prefetch_per_worker * len(group.workers)
         self._window = Window[_BatchJob](
@@ -72,11 +72,6 @@ class Prefetcher:
         pool = self._group.pool
         pace = pacer.pace if pacer else len(pool.workers)
         pool.set_pace(PROBE_PACE if pacer and pacer.wants_probe else pace)
-        if self._detector:
-            self._detector.start()
-            if self._detector.has_full_checksums:  # the last check is also due after a `break`
-                self._last_check = weakref.finalize(self, self._detector.check, is_last=True)
-                self._last_check.atexit = False
         for worker in self._group.workers:
             worker.prepare_pipe(self._route.epoch)
         for job in self._starts:
@@ -96,14 +91,26 @@ class Prefetcher:
         if self._is_in_inference_mode():
             with torch.inference_mode(False), torch.no_grad():
                 return self.next()
-        while job := self._wait():
-            self._window.remove(job)
-            self._taken += 1
-            self._fill(self._depth)
-            if self._commit(job).has_batch:
-                return self._deliver(job)
-        self._end()
+        if self._was_refused:
+            return END
+        run_deferred_finalisers()
+        try:
+            while job := self._wait():
+                self._window.remove(job)
+                self._fill(self._depth)
+                if self._commit(job).has_batch:
+                    return self._deliver(job)
+            self._end()
+        except IsolationError:
+            self._was_refused = True
+            raise
         return END
+
+    def _note_turns(self) -> None:
+        cause, counters = self._group.crew.turns, self._counters
+        if cause and not counters.turns:
+            counters.turns = cause
+            warnings.warn(f"Workers take turns, since {cause}.", TurnsWarning, stacklevel=2)
 
     def is_empty(self) -> bool:
         """Whether a resumed epoch has no batch left."""
@@ -129,8 +136,6 @@ class Prefetcher:
     def drain(self) -> None:
         """Lets persistent workers finish their jobs, as torch's do: it moves their generators."""
         self._window.drain()
-        if self._last_check:
-            self._last_check()
 
     def _is_in_inference_mode(self) -> bool:
         """Whether the loop is in inference mode, which jobs for later batches must leave."""
@@ -171,7 +176,9 @@ class Prefetcher:
         request, counters = job.request, self._counters
         if request.number != _NO_BATCH:
             self._uncommitted.append(request.number)
+        self._note_turns()
         loaded = job.result()
+        self._group.require_unedited()
         self._skips.record(loaded)
         self._order.record(request.indices, loaded)
         while self._uncommitted:
@@ -184,8 +191,6 @@ class Prefetcher:
         counters.images.update(loaded.images)
         counters.kernel_seconds += loaded.kernel_seconds
         counters.cache_hits += loaded.images[HITS]
-        if self._detector and self._taken.bit_count() == 1:  # ever more rarely
-            self._detector.check(is_last=False)
         return loaded
 
     def _deliver(self, job: _BatchJob) -> Any:
@@ -203,10 +208,6 @@ class Prefetcher:
     def _end(self) -> None:
         for job in self._starts:
             self._window.finish(job)
-        if self._last_check:
-            self._last_check.detach()
-        if self._detector:
-            self._detector.check(is_last=True)
         self._skips.end_epoch()
         self._raise_start_failure()
 

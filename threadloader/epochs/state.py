@@ -83,6 +83,7 @@ def load(settings: Settings, control: EpochControl, state: object, strict: bool)
     position, changes = saved.position, _changes(saved, now, layout)
     at_end = is_at_end(position, saved.layout) if position else saved.epochs_begun > 0
     misfits = _misfits(saved, layout, changes, strict) or _why_no_replay(settings, position)
+    misfits = misfits or _why_not_for_other_ranks(position, now["world_size"], strict)
     if saved.read_ahead:
         misfits, at_end = "the __iter__ of its class had read ahead of the training loop", False
     if misfits and strict and not at_end:
@@ -183,6 +184,15 @@ def _why_no_replay(settings: Settings, position: Position | None) -> str:
     if replays and (remedy := unseeded_source_in(settings.dataset)):
         name = type(settings.dataset).__qualname__
         return f"{name} draws from a random source of its own. {remedy.removesuffix('.')}"
+    return ""
+
+
+def _why_not_for_other_ranks(position: Position | None, ranks: int, strict: bool) -> str:
+    """Without `strict`, every rank must come to the same decision, the one that saved it too."""
+    if position is None or ranks == 1 or (strict and position.rank == rank_and_world_size()[0]):
+        return ""
+    if any(each.get("has_drawn") for each in position.streams):
+        return "the stream draws random numbers, which another rank can repeat only with seed="
     return ""
 
 

@@ -8,11 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
+_OS_ENTROPY = 1 << 96  # numpy takes 128 bits when it is given no seed
+
+
+def is_generator_class(kind: type) -> bool:
+    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+    return issubclass(kind, kinds) and kind is not random.SystemRandom
+
 
 def is_generator(value: Any) -> bool:
-    kinds = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-    # By type(), since isinstance() would ask a proxy object for its __class__.
-    return issubclass(type(value), kinds) and type(value) is not random.SystemRandom
+    return is_generator_class(type(value))  # isinstance() would ask a proxy for its __class__
+
+
+def is_unseeded(generator: Any) -> bool:
+    bits = getattr(generator, "_bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", 0)
+    return type(entropy) is int and entropy > _OS_ENTROPY
 
 
 def reseed(generator: Any, seed: int) -> None:

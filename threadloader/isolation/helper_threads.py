@@ -1,4 +1,4 @@
-"""Makes the threads that a worker starts inherit its worker info and random generators."""
+"""Makes the threads that a worker starts inherit its variables, info and random generators."""
 
 import inspect
 import threading
@@ -15,7 +15,7 @@ def patch_thread_start() -> None:
 
     def start_as_helper(thread: Any) -> None:
         assert current.helpers is not None
-        names = ("worker_info", "helpers", "overrides")
+        names = ("worker_info", "helpers", "overrides", "program", "ticket")
         inherited = {name: getattr(current, name) for name in names}
         thread.run = partial(_run, thread, thread.run, inherited, current.streams)
         thread.started_by_worker = True  # for engine/shutdown.py

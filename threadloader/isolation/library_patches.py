@@ -1,15 +1,18 @@
-"""Patches for libraries that keep state for the whole process: OpenCV, SciPy and LMDB."""
+"""Patches for libraries that keep state for the whole process: OpenCV, SciPy, LMDB and Tk."""
 
-import importlib
+import importlib.metadata
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from .patching import FunctionProxy, once, patch_lock, replace_everywhere
+from .current import current
+from .patching import FunctionProxy, divert, once, patch_lock, replace_everywhere
 from .random_patches import HIDDEN_GENERATOR, ThreadRandomState, disable_accelerator_seeding
 from .torch_patches import on_workers
 from .transformers_patches import patch_masking_collator
@@ -18,6 +21,8 @@ from .transformers_patches import patch_masking_collator
 def patch_libraries() -> None:
     """Patches those of the libraries that are in use by now."""
     _patch_lmdb()
+    _patch_tkinter()
+    _patch_entry_points()
     with patch_lock:
         disable_accelerator_seeding()
     for module, patch in _PATCHES.items():
@@ -88,7 +93,9 @@ def _patch_lmdb() -> None:
         with _lmdb_lock:
             place = os.path.realpath(path)
             environment = _environments.get(place)
-            if environment is None:
+            try:
+                environment.path()  # type: ignore[union-attr]
+            except (AttributeError, lmdb.Error):  # there is none, or it has been closed
                 environment = _environments[place] = original(path, *args, **kwargs)
             return _SharedEnvironment(environment)
 
@@ -99,11 +106,84 @@ def _patch_lmdb() -> None:
         def __mro_entries__(self, bases: Any) -> tuple[type]:
             return (original,)
 
-    replace_everywhere([(original, Opener(original, on_workers(open_shared), "lmdb"))])
+    def choose() -> Any:
+        return open_shared if current.worker_info is not None else open_outside
+
+    def open_outside(path: Any, *args: Any, **kwargs: Any) -> Any:
+        with _lmdb_lock:
+            if (place := os.path.realpath(path)) in _environments:  # workers have it open
+                with suppress(lmdb.Error):
+                    _environments[place].path()
+                    return open_shared(path)
+            environment = _environments[place] = original(path, *args, **kwargs)
+            return environment
+
+    replace_everywhere([(original, Opener(original, choose, "lmdb"))])
+
+
+_for_main_thread: list[Callable[[], object]] = []
+
+
+@once
+def _patch_tkinter() -> None:
+    """Tcl aborts if an interpreter ends on another thread, as it does when a worker happens to
+    collect the loop's garbage. So its finalisers are left to the loop."""
+    try:
+        import tkinter  # now, since matplotlib imports it only at its first figure
+    except ImportError:
+        return
+
+    def defer(kind: Any) -> None:
+        finalise = vars(kind).get("__del__", lambda self: None)
+
+        def __del__(self: Any) -> None:
+            if current.ticket is None:
+                finalise(self)
+            else:
+                _for_main_thread.append(partial(finalise, self))
+
+        kind.__del__ = __del__
+
+    for kind in (tkinter.Tk, tkinter.Variable, tkinter.Image):
+        defer(kind)
+
+
+def run_deferred_finalisers() -> None:
+    while _for_main_thread and threading.current_thread() is threading.main_thread():
+        with suppress(Exception):
+            _for_main_thread.pop()()
+
+
+@once
+def _patch_entry_points() -> None:
+    """A plug-in that a worker loads is code like any other that it reaches."""
+
+    def load_as_worker(entry: Any) -> Any:
+        return current.program.substitutes.imports.run(partial(load, entry))
+
+    entry_point = importlib.metadata.EntryPoint
+    load = divert(entry_point.load, lambda: current.program and load_as_worker)
+
+
+@once
+def _patch_mock() -> None:
+    """`mock.patch` changes a library for the whole process, until the block ends."""
+
+    def in_turns(function: Any) -> None:
+        def enter(patch: Any) -> Any:
+            current.ticket.take_turns("a sample uses mock.patch. Patch before the loader starts")
+            return original(patch)
+
+        original = divert(function, lambda: current.ticket and enter)
+
+    mock = sys.modules["unittest.mock"]
+    in_turns(mock._patch.__enter__)
+    in_turns(mock._patch_dict.__enter__)
 
 
 _PATCHES: dict[str, Callable[[], None]] = {
     "cv2": _patch_opencv,
+    "unittest.mock": _patch_mock,
     "scipy.stats": _patch_scipy,
     "transformers.data.data_collator": patch_masking_collator,
 }

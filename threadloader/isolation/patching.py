@@ -8,7 +8,7 @@ import threading
 import types
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, wraps
+from functools import cache, update_wrapper, wraps
 from typing import Any
 
 Choose = Callable[[], Callable[..., Any] | None]  # the worker's version, or None elsewhere
@@ -30,10 +30,10 @@ def once(patch: Callable[[], None]) -> Callable[[], None]:
     return apply
 
 
-def divert(function: Any, choose: Choose) -> None:
+def divert(function: Any, choose: Choose) -> Callable[..., Any]:
     """Makes a Python function call what `choose()` returns, or its own code if that is None.
 
-    The function is changed in place, so every reference to it follows.
+    The function is changed in place, so every reference to it follows. Returns one with its code.
     """
     function = inspect.unwrap(function)  # importing torch._dynamo wraps some
     code, cells = function.__code__, function.__closure__
@@ -45,13 +45,26 @@ def divert(function: Any, choose: Choose) -> None:
     function.__kwdefaults__ = {"_choose": choose, "_original": original}
     function.__code__ = _trampoline(len(cells or ())).replace(co_name=function.__name__)
     function.__wrapped__ = original  # for inspect
+    return original
+
+
+def diverted(function: types.FunctionType, choose: Choose) -> Any:
+    """The same as a new function, with the globals and closure that torch.jit.script looks up."""
+    code, cells = function.__code__, function.__closure__
+    names: dict[str, Any] = {"co_name": code.co_name, "co_freevars": code.co_freevars}
+    twin: Any = types.FunctionType(
+        _trampoline(len(cells or ())).replace(**names), function.__globals__, closure=cells
+    )
+    twin.__kwdefaults__ = {"_choose": choose, "_original": function}
+    return update_wrapper(twin, function)
 
 
 @cache
 def _trampoline(cells: int) -> types.CodeType:
     """Code that calls what `_choose` returns. It must fit the closure of the function it enters."""
     variables = ", ".join(f"cell{number}" for number in range(cells))
-    source = f"""def outer({variables}):
+    padding = "\n" * sys._getframe().f_lineno  # so that a traceback shows the lines below
+    source = f"""{padding}def outer({variables}):
         def trampoline(*args, _choose, _original, **kwargs):
             return (_choose() or _original)(*args, **kwargs)
             [{variables}]
@@ -62,6 +75,9 @@ def _trampoline(cells: int) -> types.CodeType:
 
 
 class _ModuleWithProperties(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:  # without it, Python 3.14 comes to skip the properties
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (self.__name__,)
 

@@ -1,4 +1,4 @@
-"""Gives each worker its own standard streams, warning filters and asyncio event loop.
+"""Gives each worker its own standard streams, warning filters, environment and event loop.
 
 Python has one of each for the whole process. Context managers that swap them would, on a worker,
 silence the training thread, and two that overlap would restore each other's values for good.
@@ -6,6 +6,8 @@ silence the training thread, and two that overlap would restore each other's val
 
 import asyncio
 import contextlib
+import os
+import subprocess
 import sys
 import threading
 import warnings
@@ -31,6 +33,7 @@ def patch_process_state() -> None:
     divert(redirect.__enter__, _on_workers(_enter_redirect))
     divert(redirect.__exit__, _on_workers(_exit_redirect))
     _patch_warnings()
+    _patch_environment()
     policy = getattr(asyncio.events, "BaseDefaultEventLoopPolicy", None)
     if policy:  # from Python 3.14 on, a process's main thread is not given a loop either
         divert(policy.get_event_loop, _on_workers(_get_event_loop))
@@ -106,19 +109,17 @@ def _exit_redirect(manager: Any, *exception: Any) -> None:
     _redirect(current.overrides, manager._stream, manager._old_targets.pop())
 
 
-class WorkerSys:
-    """What `sys` means in a worker's clone of a function that assigns to `sys.stdout`."""
+def assign_stream(name: str, stream: Any) -> None:
+    """What `sys.stdout = stream` does on a worker."""
+    assert current.overrides is not None
+    _redirect(current.overrides, name, stream)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in _STREAMS:
-            return (current.overrides or {}).get(name, _shared_stream(name))
-        return getattr(sys, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _STREAMS:
-            setattr(sys, name, value)
-        elif current.overrides is not None:
-            _redirect(current.overrides, name, value)
+def own_stream(stream: Any) -> Any:
+    """What a worker's code gets for `sys.stdout`, so that it can put that back later."""
+    if type(stream) is not _Router:
+        return stream
+    return (current.overrides or {}).get(stream._name, stream._shared)
 
 
 # ---- Warning filters
@@ -184,6 +185,45 @@ def _show_warning(message: Any) -> None:
     else:
         fields = ("message", "category", "filename", "lineno", "file", "line")
         module.showwarning(*(getattr(message, name) for name in fields))
+
+
+def own_warning_filters() -> contextlib.AbstractContextManager[Any]:
+    """The context for a worker's life. Where filters belong to a context, it needs its own."""
+    is_contextual = getattr(sys.flags, "context_aware_warnings", False)
+    return warnings.catch_warnings() if is_contextual else contextlib.nullcontext()
+
+
+# ---- os.environ
+
+
+def new_overrides() -> dict[Any, Any]:
+    return {"environ": os.environ._data.copy()}  # type: ignore[attr-defined]
+
+
+def _patch_environment() -> None:
+    kind: Any = type(os.environ)
+    shared = os.environ._data  # type: ignore[attr-defined]
+
+    def data(environ: Any) -> Any:
+        own = vars(environ)["_data"]
+        return current.overrides["environ"] if current.overrides and own is shared else own
+
+    def assign(environ: Any, key: Any, value: Any) -> None:
+        environ._data[environ.encodekey(key)] = environ.encodevalue(value)
+
+    def delete(environ: Any, key: Any) -> None:
+        if environ._data.pop(environ.encodekey(key), None) is None:
+            raise KeyError(key)
+
+    def start(process: Any, *args: Any, **kwargs: Any) -> None:
+        if len(args) < 11 and kwargs.get("env") is None:
+            kwargs["env"] = dict(os.environ)
+        popen(process, *args, **kwargs)
+
+    kind._data = property(data, lambda environ, value: vars(environ).update(_data=value))
+    divert(kind.__setitem__, _on_workers(assign))
+    divert(kind.__delitem__, _on_workers(delete))
+    popen = divert(subprocess.Popen.__init__, _on_workers(start))
 
 
 # ---- asyncio

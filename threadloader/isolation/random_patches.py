@@ -74,17 +74,22 @@ def _numpy_proxies() -> Iterator[tuple[Any, Any]]:
 
 def _divert_torch_seeding() -> None:
     """Makes torch's seeding functions reach the worker's generator, and not the model's."""
+
+    def manual_seed(streams: Any, seed: int) -> torch.Generator:
+        streams.seed_devices(int(seed))
+        return streams.torch.manual_seed(int(seed))
+
     actions: dict[Any, Callable[..., Any]] = {
-        torch.manual_seed: lambda generator, seed: generator.manual_seed(int(seed)),
-        torch.seed: lambda generator: generator.seed(),
-        torch.initial_seed: lambda generator: generator.initial_seed(),
-        torch.get_rng_state: lambda generator: generator.get_state(),
-        torch.set_rng_state: lambda generator, new_state: generator.set_state(new_state) and None,
+        torch.manual_seed: manual_seed,
+        torch.seed: lambda streams: streams.torch.seed(),
+        torch.initial_seed: lambda streams: streams.torch.initial_seed(),
+        torch.get_rng_state: lambda streams: streams.torch.get_state(),
+        torch.set_rng_state: lambda streams, new_state: streams.torch.set_state(new_state) and None,
     }
 
     def choose(action: Callable[..., Any]) -> Callable[..., Any] | None:
         streams = current.streams
-        return partial(action, streams.torch) if streams else None
+        return partial(action, streams) if streams else None
 
     for function, action in actions.items():
         divert(function, partial(choose, action))
@@ -94,7 +99,7 @@ _disabled: set[Any] = set()
 
 
 def disable_accelerator_seeding() -> None:
-    """Makes seeding an accelerator do nothing on a worker: that generator is the model's.
+    """Keeps a worker from seeding an accelerator's generator, which is the model's.
 
     A backend is any `torch.<name>` with `is_available`, so a vendor's plug-in counts too.
     """
@@ -104,7 +109,17 @@ def disable_accelerator_seeding() -> None:
             function = vars(backend).get(name)
             if type(function) is types.FunctionType and function not in _disabled:
                 _disabled.add(function)
-                divert(function, lambda: _do_nothing if current.streams else None)
+                action = _seed_devices if name.startswith("manual") else _do_nothing
+                divert(function, partial(_with_streams, action))
+
+
+def _with_streams(action: Callable[..., Any]) -> Callable[..., Any] | None:
+    return action if current.streams else None
+
+
+def _seed_devices(seed: int) -> None:
+    assert current.streams is not None
+    current.streams.seed_devices(int(seed))
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

@@ -15,14 +15,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import kinds
-from .generators import reseed
-from .paths import format_path
-from .plan import CopyPlan
+from .generators import is_unseeded, reseed
+from .snapshot import Snapshot
 from .streams import derive_seed
 
 _MOST_EAGER = 4
 _MOST_EAGER_TORCH = 32  # they are quick to seed, and lazy ones slow every operator down a little
-_OS_ENTROPY = 1 << 96  # numpy takes 128 bits when it is given no seed
 
 
 class Reseeder:
@@ -47,39 +45,47 @@ class Reseeder:
         for generator, label in self._eager.values():
             reseed(generator, derive_seed(seed, label))
 
-    def adopt(self, plan: CopyPlan, unseeded_only: bool) -> None:
+    def add(self, generator: Any, variable: str) -> None:
+        """Adds a generator that the worker has come upon in the middle of a sample."""
+        self._eager[id(generator)] = generator, variable
+        if self._seed[0] is not None:
+            reseed(generator, derive_seed(self._seed[0], variable))
+
+    def adopt(self, found: Snapshot, unseeded_only: bool) -> None:
         """Adds the generators that worker_init_fn has made."""
-        for generator, path in zip(plan.generators, plan.generator_paths, strict=True):
-            if id(generator) not in self._eager and (not unseeded_only or _is_unseeded(generator)):
-                self._eager[id(generator)] = (
-                    generator,
-                    self._numbers.get(format_path(path), format_path(path)),
-                )
+        for generator in found.generators:
+            path = str(found.name_of(generator))
+            if id(generator) not in self._eager and (not unseeded_only or is_unseeded(generator)):
+                self._eager[id(generator)] = generator, self._numbers.get(path, path)
         # Those that it has replaced are still referred to from here, and from nowhere else.
-        taken = {self._eager[key][1]: key for key in map(id, plan.generators) if key in self._eager}
+        taken = {
+            self._eager[key][1]: key for key in map(id, found.generators) if key in self._eager
+        }
         for key, (_, label) in list(self._eager.items()):
-            if taken.get(label, key) != key and key not in plan.seen:
+            if taken.get(label, key) != key and key not in found.seen:
                 del self._eager[key]
 
-    def make_lazy(self, plan: CopyPlan) -> None:
-        """Replaces each generator, if the plan has found only plain references to it."""
+    def make_lazy(self, found: Snapshot, on_replace: Callable[[Any, Any], None]) -> None:
+        """Replaces each generator, if the walk has found only plain references to it."""
         torch_count = sum(type(each) is torch.Generator for each, _ in self._eager.values())
         self._has_lazy_torch = torch_count > _MOST_EAGER_TORCH
         # A tuple is edited as a list, and a new one then takes its place.
-        tuples = [each for each in map(plan.seen.get, plan.holders) if type(each) is tuple]
-        lists = {id(each): list(each) for each in tuples if None not in _slots(each, plan, {})}
+        tuples = [each for each in map(found.seen.get, found.holders) if type(each) is tuple]
+        lists = {id(each): list(each) for each in tuples if None not in _slots(each, found, {})}
         for key, (generator, label) in list(self._eager.items()):
             if type(generator) is torch.Generator and not self._has_lazy_torch:
                 continue
-            slots = _slots(generator, plan, lists)
+            slots = _slots(generator, found, lists)
             lazy = None if None in slots else _lazy_copy(generator)
             if lazy is None:
                 continue
             object.__setattr__(lazy, "_lazy", [self._seed, None, label])
             del self._eager[key]
             self._replace(slots, generator, lazy)
+            on_replace(generator, lazy)
         for old in (each for each in tuples if id(each) in lists):
-            self._replace(_slots(old, plan, {}), old, tuple(lists[id(old)]))
+            self._replace(_slots(old, found, {}), old, new := tuple(lists[id(old)]))
+            on_replace(old, new)
 
     def _replace(self, slots: list[Any], old: Any, new: Any) -> None:
         for holder, name in slots:
@@ -110,14 +116,8 @@ class _SeedsArguments(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _is_unseeded(generator: Any) -> bool:
-    bits = getattr(generator, "_bit_generator", None)
-    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", 0)
-    return type(entropy) is int and entropy > _OS_ENTROPY
-
-
-def _slots(value: Any, plan: CopyPlan, stand_ins: dict[int, Any]) -> list[Any]:
-    holders = plan.holders.get(id(value), [(None, None)])
+def _slots(value: Any, found: Snapshot, stand_ins: dict[int, Any]) -> list[Any]:
+    holders = found.holders.get(id(value), [(None, None)])
     return [_slot(value, stand_ins.get(id(holder), holder), key) for holder, key in holders]
 
 

@@ -4,6 +4,8 @@ import sqlite3
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from .current import current
+
 _EXTENSIONS = ("function_list", "collation_list")
 
 
@@ -12,6 +14,8 @@ class Recipe(NamedTuple):
 
     files: dict[str, str]  # by schema name; "" for one that has to be copied from memory
     detect_types: int
+    contents: bytes  # of that one, with what is not yet committed
+    attributes: dict[str, Any]
 
 
 def recipe_for(connection: sqlite3.Connection) -> Recipe | None:
@@ -34,27 +38,36 @@ def recipe_for(connection: sqlite3.Connection) -> Recipe | None:
             if len(files) > 1:
                 return None
             files = {"main": ""}
-        return Recipe(files, _detected_types(connection))
+        is_copied = not files["main"] and _rows(connection, "select 1 from sqlite_master")
+        contents = connection.serialize() if is_copied else b""
+        names = (
+            "isolation_level",
+            "row_factory",
+            "text_factory",
+            *getattr(connection, "__dict__", ()),
+        )
+        attributes = {name: getattr(connection, name) for name in names}
+        return Recipe(files, _detected_types(connection), contents, attributes)
     except sqlite3.Error:
         return None
 
 
-def reopen(original: sqlite3.Connection, recipe: Recipe) -> sqlite3.Connection:
+def reopen(kind: type[sqlite3.Connection], recipe: Recipe) -> sqlite3.Connection:
     """Opens a connection for a worker, with sqlite's check of the thread turned off."""
-    connection = sqlite3.Connection.__new__(type(original))
+    connection = sqlite3.Connection.__new__(kind)
     sqlite3.Connection.__init__(
         connection,
         recipe.files["main"] or ":memory:",
         detect_types=recipe.detect_types,
-        isolation_level=original.isolation_level,
         check_same_thread=False,
     )
     for name, file in recipe.files.items():
         if name != "main":
             connection.execute("attach ? as ?", (file, name))
-        elif not file and _rows(original, "select 1 from sqlite_master"):
-            connection.deserialize(original.serialize())  # with what is not yet committed
-    connection.row_factory, connection.text_factory = original.row_factory, original.text_factory
+    if recipe.contents:
+        connection.deserialize(recipe.contents)
+    for name, value in recipe.attributes.items():
+        setattr(connection, name, value)
     return connection
 
 
@@ -63,9 +76,9 @@ class _Cursor(sqlite3.Cursor):
 
     def _require_query(self) -> None:
         if self.description is None:
-            raise sqlite3.ProgrammingError(
-                "this cursor's query ran before the loader started, and a worker cannot take over "
-                "its rows. Run the query in __iter__ or __getitem__."
+            current.ticket.refuse(
+                "A sqlite cursor's query ran before the loader started, and a worker cannot take "
+                "over its rows. Run the query in __iter__ or __getitem__."
             )
 
     def __next__(self) -> Any:
@@ -85,9 +98,11 @@ class _Cursor(sqlite3.Cursor):
         return super().fetchall()
 
 
-def copy_cursor(original: sqlite3.Cursor, connection: sqlite3.Connection) -> sqlite3.Cursor:
-    cursor = _Cursor(connection) if original.description else sqlite3.Cursor(connection)
-    cursor.row_factory, cursor.arraysize = original.row_factory, original.arraysize
+def new_cursor(connection: Any, has_run: bool, row_factory: Any, size: int) -> Any:
+    if not isinstance(connection, sqlite3.Connection):  # it is refused, and so is its cursor
+        return connection
+    cursor = _Cursor(connection) if has_run else sqlite3.Cursor(connection)
+    cursor.row_factory, cursor.arraysize = row_factory, size
     return cursor
 
 

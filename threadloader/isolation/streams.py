@@ -11,6 +11,7 @@ import torch
 
 from .current import current
 from .generators import state_of
+from .lazy import is_lazy, shuffle_lazily
 
 # A key that torch reserves for random generators and does not use itself. Threads that switch it
 # on reach our kernels in torch_random.py; no other thread and no other operator pays for it.
@@ -24,12 +25,18 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+class _Random(random.Random):
+    def shuffle(self, x: Any) -> None:
+        shuffle_lazily(super().shuffle, x) if is_lazy(x) else super().shuffle(x)
+
+
 class Streams:
     """Three generators that `random`, `numpy.random` and torch draw from inside `active()`."""
 
     def __init__(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
         self.torch = torch.Generator()
-        self._python = random.Random(0)
+        self._python = _Random(0)
+        self._devices: dict[torch.device, torch.Generator] = {}
         self._numpy: np.random.RandomState | None = None
         self._first_seeds = seed, numpy_seed
         self.rewind()
@@ -43,6 +50,18 @@ class Streams:
         self._python_seed: int | None = seed
         self._numpy_seed: Sequence[int] | None = numpy_seed or divmod(seed, 1 << 32)
         self.torch.manual_seed(seed)
+        self.seed_devices(seed)
+
+    def seed_devices(self, seed: int) -> None:
+        self._device_seed = seed
+        for generator in self._devices.values():
+            generator.manual_seed(seed)
+
+    def on(self, device: "torch.device") -> "torch.Generator":
+        """The generator for an accelerator, whose own is the model's."""
+        if device not in self._devices:
+            self._devices[device] = torch.Generator(device).manual_seed(self._device_seed)
+        return self._devices[device]
 
     @property
     def python(self) -> random.Random:
@@ -59,6 +78,12 @@ class Streams:
             self._numpy.seed(self._numpy_seed)
             self._numpy_seed = None
         return self._numpy
+
+    def have_drawn(self) -> bool:
+        """Whether anything has been drawn since they were seeded."""
+        fresh = torch.Generator().manual_seed(self.torch.initial_seed()).get_state()
+        is_used = self._python_seed is None or self._numpy_seed is None
+        return is_used or not torch.equal(fresh, self.torch.get_state())
 
     def states(self) -> dict[str, Any]:
         """Returns states for `set_global_states`, less those of generators unused since seeding."""

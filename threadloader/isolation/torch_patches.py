@@ -12,6 +12,7 @@ from .helper_threads import patch_thread_start
 from .patching import FunctionProxy, divert, once
 from .process_state import patch_process_state
 from .random_patches import patch_random_functions
+from .signals import patch_signals
 from .thread_count import set_own_thread_count
 
 
@@ -31,6 +32,7 @@ def patch_torch_for_workers() -> None:
     patch_random_functions()
     patch_thread_start()
     patch_process_state()
+    patch_signals()
     if hasattr(os, "register_at_fork"):  # the child may become one of torch's own workers
         os.register_at_fork(after_in_child=lambda: setattr(current, "worker_info", None))
     divert(get_worker_info, on_workers(lambda: current.worker_info))

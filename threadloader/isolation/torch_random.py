@@ -27,9 +27,9 @@ def draw(operator: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor
 
 
 def route_torch_operators() -> None:
-    """Makes torch's random operators on the CPU use the worker's generator.
+    """Makes torch's random operators use the worker's generators.
 
-    Every draw on the CPU ends in one of a few dozen operators that take a generator.
+    Every draw ends in one of a few dozen operators that take a generator, or in a fused dropout.
     """
     everything, aten = Library("_", "IMPL"), Library("aten", "IMPL")
     _libraries.extend([everything, aten])
@@ -45,6 +45,21 @@ def route_torch_operators() -> None:
             operator = getattr(packet, schema.overload_name or "default")
             kernel = _with_thread_generator(operator, arguments[:position], arguments[position])
             aten.impl(operator, kernel, DISPATCH_KEY_NAME, with_keyset=True)
+    aten.impl("native_dropout", _dropout, DISPATCH_KEY_NAME, with_keyset=True)
+
+
+def _dropout(keys: Any, values: torch.Tensor, share: float, train: bool | None) -> Any:
+    if values.is_cpu or values.is_meta or train is False or share == 1:
+        keys -= torch._C.DispatchKeySet(DISPATCH_KEY)
+        return torch.ops.aten.native_dropout.default.redispatch(keys, values, share, train)
+    mask = torch.empty_like(values, dtype=torch.bool).bernoulli_(1 - share)
+    return values * mask / (1 - share), mask
+
+
+def _accelerator_of(args: Any, kwargs: Any) -> torch.device | None:
+    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+    devices = (each.device for each in tensors if not (each.is_cpu or each.is_meta))
+    return next(devices, None)
 
 
 def _with_thread_generator(operator: Any, before: list[Any], argument: Any) -> Callable[..., Any]:
@@ -58,6 +73,8 @@ def _with_thread_generator(operator: Any, before: list[Any], argument: Any) -> C
         on_cpu = keys.has(torch._C.DispatchKey.CPU)
         if streams and on_cpu and (given is None or given._cdata == default):
             kwargs["generator"] = streams.torch
+        elif streams and given is None and (device := _accelerator_of(args, kwargs)):
+            kwargs["generator"] = streams.on(device)
         return operator.redispatch(keys - our_key, *args, **kwargs)
 
     return kernel

@@ -7,7 +7,6 @@ from PIL import Image, ImageFile
 
 from ..batches.staging import Staging
 from ..engine.jobs import Part
-from ..isolation.mutations import MutationDetector
 from ..vision import hooks, kernel
 from ..vision.local import DECODE_SECONDS, SAMPLES, SECONDS, allocating, caching, reporting
 from ..vision.memory import SampleMemory
@@ -29,7 +28,6 @@ class Route:
 
     runs_user_code = True  # False: the workers get no copy of the dataset, and nothing is patched
     may_hold_gil = True  # False disables pacing: this route releases the GIL
-    detector: MutationDetector | None = None  # of edits to data that it shares with the loop
 
     def __init__(self, epoch: Epoch, catalog: Catalog) -> None:
         self.epoch, self.settings, self.catalog = epoch, epoch.settings, catalog

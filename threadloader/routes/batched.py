@@ -83,7 +83,7 @@ class BatchedRoute(Route):
         self, worker: Worker, batch: Batch, inner: InnerDataset, start: int, sources: Any
     ) -> tuple[list[Failure], Progress]:
         """Has the kernel turn `sources`, paths or pixels, into the rows from `start` on."""
-        worker.check_stopping()
+        worker.between_samples()
         progress, indices, failures = Progress(), batch.request.indices, []
 
         def name_of(offset: int) -> str:

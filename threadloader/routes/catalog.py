@@ -9,8 +9,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from ..vision.pipeline import AsWritten, Stage, describe, make_stages
-from ..vision.recognise import flatten, known_name
+from ..vision.pipeline import AsWritten, Stage, make_stages
 from .recognition import InnerDataset, Kind, is_unmodified, path_in, recognise
 from .records import name_sample
 
@@ -128,22 +127,3 @@ class Catalog:
 
     def recognised(self) -> list[InnerDataset]:
         return [inner for inner in self.inner if inner.kind is not Kind.UNKNOWN]
-
-    def signature(self) -> list[object]:
-        """A summary that is equal for copies of a dataset which give the same samples."""
-        return [_signature_of(inner) for inner in self.recognised()]
-
-    def callables(self) -> list[object]:
-        """The transforms, of which each worker runs its own copy."""
-        images = [inner for inner in self.inner if inner.has_images]
-        steps = [step for inner in images for step in flatten(inner.dataset.transform)]
-        return [*steps, *(inner.target_transform for inner in images)]
-
-
-def _signature_of(inner: InnerDataset) -> object:
-    if inner.kind is Kind.TENSORS:
-        return [(tensor.shape, tensor.dtype) for tensor in inner.dataset.tensors]
-    length, stages = len(inner.dataset), describe(inner.stages)
-    transform = [repr(step) for step in flatten(inner.dataset.transform) if known_name(step)]
-    ends = [inner.record(end)[0] for end in (0, -1)] if length and inner.kind is Kind.FILES else []
-    return length, ends, transform, stages, inner.options, inner.target_transform is None

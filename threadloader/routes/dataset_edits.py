@@ -1,44 +1,53 @@
 """Keeps a native route true to a dataset that the loop or worker_init_fn edits.
 
 Without workers that is the dataset itself, as it is at each batch. Workers that run the user's code
-read their own copies, which that code may edit. Any others share a snapshot from the epoch's start.
+read their own copies, which that code may edit. Any others share a snapshot from their start.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
 
 from ..batches.delivery import Delivery
+from ..isolation.snapshot import Snapshot
 from ..vision.recognise import known_name
 from .base import Route, Work
 from .catalog import Catalog
 from .choice import RouteChoice, choose_route
 from .python import NativeSamplesRoute
 from .records import Epoch, Loaded, Request
-from .tables import snapshot
+from .tables import freeze
 from .worker import Worker, part
 
 
-def make_route(choice: RouteChoice, epoch: Epoch) -> Route:
+class Frozen(NamedTuple):
+    """The route as workers found it at their start, with the snapshot behind it if it has one."""
+
+    choice: RouteChoice
+    snapshot: Snapshot | None = None
+
+
+def make_route(frozen: Frozen, epoch: Epoch) -> tuple[Route, Frozen]:
     """Builds the chosen route, so that it sees edits to the dataset when torch's loader would."""
-    route, settings = choice.route(epoch, choice.catalog), epoch.settings
+    choice, settings = frozen.choice, epoch.settings
+    route = choice.route(epoch, choice.catalog)
     route.prepare_cache()
     if not choice.native_catalog:
-        return route
+        return route, frozen
     if not settings.threaded:
-        return LiveRoute(route, choice.catalog)
+        return LiveRoute(route, choice.catalog), frozen
     if route.runs_user_code:
-        return OwnCopyRoute(route)
-    if settings.isolation != "none":
-        dataset, detector = snapshot(settings.dataset, deep=settings.isolation == "deep")
-        route = choice.route(epoch, Catalog(dataset, like=choice.catalog))
-        route.detector = detector
-    return route
+        return OwnCopyRoute(route), frozen
+    if settings.isolation == "none" or frozen.snapshot:
+        return route, frozen
+    dataset, snapshot = freeze(settings.dataset, deep=settings.isolation == "deep")
+    catalog = Catalog(dataset, like=choice.catalog)
+    return choice.route(epoch, catalog), Frozen(choice._replace(catalog=catalog), snapshot)
 
 
 class _Wrapper(Route):

@@ -12,7 +12,7 @@ from .python import NativeSamplesRoute
 _MOST_NAMED = 3
 
 
-def explain(settings: Settings, report: Report, cache: Cache) -> str:
+def explain(settings: Settings, report: Report, cache: Cache, turns: str | None) -> str:
     """Describes the route and gives advice. `report` counts the latest epoch's images."""
     choice = choose_route(settings)
     is_native = choice.native_catalog and choice.route is not NativeSamplesRoute
@@ -23,6 +23,7 @@ def explain(settings: Settings, report: Report, cache: Cache) -> str:
         ("route", f"{choice.name} (native)" if is_native else "python"),
         ("why", choice.why),
         *(("steps", steps) for steps in _steps(choice)),
+        ("turns", turns and f"workers load one sample at a time, since {turns}"),
         ("images", decoded and f"decoded so far in the latest epoch: {', '.join(decoded)}"),
         ("kernel", ", ".join(ran)),
         ("pillow", asked and f"needed the pixels for {', '.join(asked)}"),

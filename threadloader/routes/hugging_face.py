@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..isolation.kinds import is_instance
-from ..isolation.plan import CopyPlan
+from ..isolation.snapshot import Snapshot
 from ..snapshots import is_stateful
 
 _MODULE = "datasets.iterable_dataset"
@@ -24,7 +24,7 @@ def _streams_in(dataset: Any) -> list[Any]:
     """Finds the Hugging Face streams in a dataset, which may pass its state on to them."""
     if _MODULE not in sys.modules or not is_stateful(dataset):
         return []
-    seen = CopyPlan({"dataset": dataset}, copy_long_lists=False).seen.values()
+    seen = Snapshot({"dataset": dataset}).seen.values()
     return [each for each in seen if is_instance(each, _MODULE, "IterableDataset")]
 
 

@@ -92,7 +92,7 @@ class ImagesRoute(BatchedRoute):
         if cache:
             found = cached_sources(cache, inner.writer.fixed_head, inner.files, paths, progress)
         for row in range(at, at + len(paths)):
-            worker.check_stopping()
+            worker.between_samples()
             source = next(found)
             if storage and type(source) is str:
                 source = _download(storage, source, progress)

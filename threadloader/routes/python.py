@@ -47,7 +47,7 @@ class PythonRoute(Route):
         worker.activity = lambda: f"loading {self.catalog.name_of(index)}"
         indices = request.indices if self.settings.batched else [request.indices]
         for offset, index in enumerate(indices):
-            worker.check_stopping()
+            worker.between_samples()
             if seeded:
                 worker.reseed(self.epoch, *request.sample_key(offset))
             try:

@@ -29,6 +29,7 @@ class _Stream:
     buffering: list[Any]  # those that have to resume by replay
     epochs: list[int]  # the numbers of their epochs
     ended: bool = False
+    has_drawn: bool = False  # random numbers that another rank could not draw again
     count: int = 0  # samples taken, with those that failed
     batches: int = 0
     fingerprint: int | None = None  # of its first samples
@@ -126,7 +127,7 @@ class StreamRoute(Route):
     def _take(self, worker: Worker, stream: _Stream, count: int) -> tuple[list[Any], list[Failure]]:
         samples, failures = [], []
         for offset in range(count):
-            worker.check_stopping()
+            worker.between_samples()
             try:
                 samples.append(next(stream.samples))
             except StopIteration:
@@ -153,6 +154,10 @@ class StreamRoute(Route):
             own["random"] = worker.scope.streams.states()
         if not own:
             own = self._state_for_replay(worker, stream)
+        if not (self.settings.seeded or stream.has_drawn) and worker.scope.streams:
+            stream.has_drawn = worker.scope.streams.have_drawn()
+        if stream.has_drawn:
+            own["has_drawn"] = True
         return {"batches": stream.batches, "count": stream.count, "ended": stream.ended, **own}
 
     def _state_for_replay(self, worker: Worker, stream: _Stream) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A worker as the routes see it: its copy of the user's code, and what it is doing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -9,15 +9,14 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from ..batches.staging import Staging, collate_into
-from ..engine.jobs import Interrupted, Part
+from ..engine.jobs import Part
 from ..engine.profiling import profiled
-from ..isolation.diagnostics import add_remedy
-from ..isolation.forking import fork_gate
-from ..isolation.scope import Scope, UserCode
+from ..isolation.gate import Interrupted, IsolationError, Refusal
+from ..isolation.scope import Scope
 from ..isolation.streams import derive_seed
 from .records import Epoch
 
-_EMPTY_SCOPE = Scope(UserCode(None, None, None), has_own_thread=False)
+_EMPTY_SCOPE = Scope()
 
 
 class Worker:
@@ -25,7 +24,8 @@ class Worker:
 
     def __init__(self, number: int, count: int, scope: Scope) -> None:
         self.number, self.count, self.scope = number, count, scope
-        self.stopping = self.failure_raised = self._initialised = False
+        self._ticket = scope.ticket
+        self._stopping = self.failure_raised = self._initialised = False
         self.activity: Callable[[], str] = lambda: "starting"  # for errors and timeouts
         self._failure: BaseException | None = None  # of its start; every later part raises it
         self._opened: object = None  # from `Route.open`; kept here to be dropped on this thread
@@ -43,44 +43,54 @@ class Worker:
         return self.scope.entered()
 
     def release(self) -> None:
-        self._opened = self._failure = None
-        self.activity = lambda: "stopping"
-        self.scope.release()
+        with self._ticket.ending() if self._ticket else nullcontext():
+            self._opened = self._failure = None
+            self.activity = lambda: "stopping"
+            self.scope.release()
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._ticket:
+            self._ticket.stop()
 
     def prepare_pipe(self, epoch: Epoch) -> None:
         """Seeds and shards a DataPipe. For the training thread: torch uses global hooks for it."""
+        if not isinstance(epoch.settings.dataset, IterDataPipe | MapDataPipe):
+            return
         if isinstance(self.dataset, IterDataPipe) and epoch.pipe_seed is not None:
             generator = torch.Generator().manual_seed(epoch.pipe_seed)
             graph_settings.apply_random_seed(self.dataset, generator)
-        if isinstance(self.dataset, IterDataPipe | MapDataPipe) and not self._initialised:
+        if not self._initialised:
             shard = self.number * epoch.world_size + epoch.rank
             graph_settings.apply_sharding(self.dataset, self.count * epoch.world_size, shard)
 
     def begin(self, epoch: Epoch, opener: Callable[["Worker"], object], reseeds: bool) -> None:
         """Starts an epoch: calls worker_init_fn if it is the first, and then `opener`."""
         try:
-            with self._annotating_errors():
-                if reseeds:
-                    self.reseed(epoch, "init", self.number)
-                init = self.scope.code.worker_init_fn
-                if init and epoch.settings.threaded and not self._initialised:
-                    self.activity = lambda: "in worker_init_fn"
-                    init(self.number)
-                if not self._initialised:
-                    self.scope.prepare_reseeding()
-                self._initialised = True
-                self._opened = None  # the last epoch's iterator ends before the next one starts
-                self._opened = opener(self)
+            self._past_the_gate(self._begin, epoch, opener, reseeds)
             self._failure = None
         except BaseException as error:
             self._failure, self.failure_raised = error, False
+
+    def _begin(self, epoch: Epoch, opener: Callable[["Worker"], object], reseeds: bool) -> None:
+        self.scope.start()
+        if reseeds:
+            self.reseed(epoch, "init", self.number)
+        init = self.scope.code.worker_init_fn
+        if init and epoch.settings.threaded and not self._initialised:
+            self.activity = lambda: "in worker_init_fn"
+            init(self.number)
+        if not self._initialised:
+            self.scope.prepare_reseeding()
+        self._initialised = True
+        self._opened = None  # the last epoch's iterator ends before the next one starts
+        self._opened = opener(self)
 
     def run(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
         """Runs one part of a batch."""
         self.raise_start_failure()
         try:
-            with self._annotating_errors():
-                return function(self, self._opened, *arguments)
+            return self._past_the_gate(function, self, self._opened, *arguments)
         finally:
             self.activity = lambda: "between batches"  # the last one may refer to the batch
 
@@ -94,12 +104,12 @@ class Worker:
         if epoch.settings.seeded and self.scope.streams:  # it has none if it runs no user code
             self.scope.restart_randomness(derive_seed(epoch.key, *position))
 
-    def check_stopping(self) -> None:
-        """Call between samples. It also lets a fork elsewhere in the program go ahead."""
-        if self.stopping:
+    def between_samples(self) -> None:
+        """Ends the part if the pool has stopped, and waits while the gate is closed."""
+        if self._stopping:
             raise Interrupted
-        if fork_gate.forks:
-            fork_gate.pause()
+        if self._ticket:
+            self._ticket.between_samples()
 
     def collate(self, samples: Any, staging: Staging | None) -> tuple[Any, float]:
         """Returns the batch, and the seconds that it took."""
@@ -108,16 +118,26 @@ class Worker:
             batch = collate_into(staging, self.scope.code.collate_fn, samples)
         return batch, perf_counter() - start
 
-    @contextmanager
-    def _annotating_errors(self) -> Iterator[None]:
-        """Adds a note with the worker and its activity. An error keeps its type and traceback."""
+    def _past_the_gate(self, function: Callable[..., object], *arguments: object) -> object:
+        """An error keeps its type and traceback, and gains a note."""
+        ticket = self._ticket
         try:
-            yield
-        except Exception as error:
+            if ticket is None:
+                return function(*arguments)
+            with ticket:
+                result = function(*arguments)
+                self.scope.end_batch()
+            if ticket.refusal:  # which the dataset has caught
+                raise Refusal
+            return result
+        except (Exception, Refusal) as error:
             note = f"Raised in DataLoader worker {self.number}, {self.activity()}."
+            if ticket and ticket.refusal:
+                refused = IsolationError(ticket.refusal)
+                refused.add_note(note)
+                raise refused.with_traceback(error.__traceback__) from None
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
-                add_remedy(error, self.scope.handles)
             raise
 
 

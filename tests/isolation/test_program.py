@@ -2,12 +2,16 @@
 
 import collections
 import contextlib
+import cProfile
 import ctypes
 import functools
 import heapq
-import itertools
+import importlib
+import multiprocessing.pool
+import os
 import pickle
 import random
+import subprocess
 import sys
 import threading
 import time
@@ -22,7 +26,7 @@ from torch.utils.data import get_worker_info
 
 from tests.isolation import settings_module
 from tests.loaders import Samples, assert_matches_fork, assert_same, run_script
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
@@ -262,7 +266,97 @@ def rotated():
     return WHEEL[0]
 
 
+@functools.singledispatch
+def by_type(value):
+    raise TypeError
+
+
+by_type.register(int, through_a_helper)
+CALLS, LOCAL = 0, threading.local()
+LOCAL.step = Stateful()
+
+
+def counts_under_a_lock(dataset, index, lock=threading.Lock()):  # noqa: B008
+    global CALLS
+    with lock:
+        CALLS += 1
+        return CALLS
+
+
+def deletes_a_global(dataset, index):
+    global READY
+    try:
+        del READY
+    except NameError:
+        return "gone"
+    return "deleted"
+
+
+class CountsOnTheClass(Samples):
+    total, seen = 0, []
+
+    def __getitem__(self, index):
+        type(self).total += 1
+        setattr(CountsOnTheClass, "latest", index)  # noqa: B010
+        self.seen.append(index)
+        return self.total, self.latest, len(self.seen), getattr(self, "total")  # noqa: B009
+
+
+class Unnamed:
+    """Only ever unpickled on a worker."""
+
+    def load(self, index):
+        return transform(index)
+
+
+def in_a_pool(dataset, index):
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        return pool.apply(through_a_helper, [index])
+
+
+def in_the_environment(dataset, index):
+    os.environ["THREADLOADER_TEST"] = os.environ.get("THREADLOADER_TEST", "") + str(index)
+    return os.getenv("THREADLOADER_TEST")
+
+
+def format(index):
+    return transform(index)
+
+
+class Step:
+    history = []
+
+
+class FoundAsASubclass(Step):
+    def run(self, index):
+        super().history.append(index)
+        return transform(len(super().history))
+
+
 CASES = {
+    "subclasses and super": lambda: Samples(9, lambda _, i: Step.__subclasses__()[0]().run(i)),
+    "global named like a builtin": lambda: Samples(9, lambda _, index: format(index)),
+    "builtin that C looks up": lambda: Samples(2, lambda *_: np.fromfile(__file__, "u1", 9)),
+    "computed name": lambda: Samples(9, lambda s, i: globals()[s.name](i), name="transform"),
+    "eval": lambda: Samples(9, lambda s, i: eval("transform(i)") + eval("transform(1)", globals())),
+    "sys.modules": lambda: Samples(9, lambda s, i: sys.modules[__name__].transform(i)),
+    "import_module": lambda: Samples(
+        9, lambda *_: importlib.import_module("tests.isolation.settings_module").step()
+    ),
+    "singledispatch": lambda: Samples(9, lambda _, index: by_type(index)),
+    "counter under a lock": lambda: Samples(9, counts_under_a_lock),
+    "deleted global": lambda: Samples(9, deletes_a_global),
+    "threading.local": lambda: Samples(9, lambda _, index: LOCAL.step(index)),
+    "counts on the class": lambda: CountsOnTheClass(9),
+    "unpickled class": lambda: Samples(
+        9, lambda s, i: pickle.loads(s.data).load(i), data=pickle.dumps(Unnamed())
+    ),
+    "on a thread of the worker's": lambda: Samples(4, in_a_pool),
+    "environment": lambda: Samples(9, in_the_environment),
+    "id of a copy": lambda: Samples(9, lambda *_: id(transform)),
+    "torch's default generator": lambda: Samples(
+        9, lambda _, index: torch.default_generator.manual_seed(index) and torch.rand(1)
+    ),
     "under a library's decorator": lambda: Samples(9, lambda _, i: decorated_by_a_library(i)),
     "in a context manager": lambda: Samples(9, in_a_context),
     "relative import": lambda: Samples(9, imports_it_relatively),
@@ -347,10 +441,9 @@ def test_the_program_keeps_its_own_and_nothing_is_left_behind():
         next(batches)
     assert OnTheClass.step is before[1]["step"] and OnTheClass.step.total == transform.total == 0
     assert LazyOnTheClass.step is None and not hasattr(LazyOnTheClass, "owner")
-    assert OnTheClass.__getitem__ is before[1]["__getitem__"]
     assert all(len(list(batches)) == 8 for batches in loaders)
     assert [names.keys() for names in snapshot()] == [names.keys() for names in before]
-    assert vars(OnTheClass)["step"] is before[1]["step"]
+    assert dict(vars(OnTheClass)) == before[1]
 
 
 def test_a_worker_can_pickle_a_function_that_it_has_cloned():
@@ -358,8 +451,8 @@ def test_a_worker_can_pickle_a_function_that_it_has_cloned():
     assert list(DataLoader(dataset, None, num_workers=2)) == [1, 2]
 
 
-def test_a_cached_result_is_computed_once_and_an_open_file_once_for_each_worker():
-    computed = []
+def test_a_cache_keeps_what_it_held_and_reopens_a_file():
+    computed = shared([])
 
     @functools.cache
     def table():
@@ -370,10 +463,10 @@ def test_a_cached_result_is_computed_once_and_an_open_file_once_for_each_worker(
     def reader():
         return open(__file__)
 
-    table()
+    table(), reader()
     dataset = Samples(8, lambda *_: (table().sum(), reader().fileno(), time.sleep(0.01))[:2])
     samples = list(DataLoader(dataset, None, num_workers=2))
-    assert computed == [1] and len({descriptor for _, descriptor in samples}) == 2
+    assert computed == [1] and len({reader().fileno(), *(fileno for _, fileno in samples)}) == 3
     reader().close()
 
 
@@ -395,114 +488,99 @@ def test_a_tokenizer_and_an_albumentations_pipeline():
     assert_same(list(DataLoader(dataset, 2, num_workers=3)), list(DataLoader(dataset, 2)))
 
 
-CALLS = 0
+class Config:
+    training = True
+
+    def is_training(self):
+        return self.training
 
 
-class Recorder:
-    def __init__(self):
-        self.calls, self.seen = 0, []
-
-    def note(self, index):
-        self.calls += 1
-        self.seen.append(index)
-        return index
-
-
-class Guarded:
-    def __init__(self):
-        self.lock, self.count = threading.Lock(), 0
-
-    def hit(self):
-        with self.lock:
-            self.count += 1
-            return self.count
-
-
-def test_workers_can_still_report_to_the_main_thread():
-    seen, ids, by_worker, counts, box = [], set(), {}, collections.Counter(), [0]
-    hits, ticks, state, peaks = np.zeros(8), itertools.count(), types.SimpleNamespace(n=0), []
-    recorder, guarded, record, calls, active = Recorder(), Guarded(), [], 0, []
-    note, helped, tally, step = record.append, [], {"calls": 0, "delay": 0}, Stateful()
-
-    def add_to(log, item):
-        log.append(item)
-
-    class Reporting(Samples):
-        made, total = [], 0
-
-        def __getitem__(self, index):
-            nonlocal calls
-            global CALLS
-            CALLS += 1
-            calls += 1
-            seen.append((index, threading.get_ident()))
-            ids.add(index)
-            by_worker.setdefault(0, []).append(index)
-            counts[0] = counts.get(0, 0) + 1
-            box[0] += 1
-            hits[index] += 1
-            state.n += 1
-            tally["calls"] += 1
-            time.sleep(tally["delay"])
-            next(ticks)
-            note(index)
-            add_to(helped, index)
-            active.append(index)
-            peaks.append(len(active))
-            self.made.append(index)
-            type(self).total += 1
-            return recorder.note(index), guarded.hit(), step(index), transform(index)
-
-    before = CALLS
-    assert len(list(DataLoader(Reporting(8), num_workers=1))) == 8
-    lists = seen, ids, by_worker[0], recorder.seen, record, helped, active, peaks, Reporting.made
-    numbers = counts[0], box[0], hits.sum(), next(ticks), state.n, recorder.calls, guarded.count
-    assert {*map(len, lists), *numbers, calls, CALLS - before, tally["calls"], Reporting.total} == {
-        8
-    }
-    assert step.total == 0
-
-
-def test_what_a_lock_guards_stays_shared():
-    lock, state, order = threading.Lock(), {"active": 0, "peak": 0}, []
-    both = threading.Barrier(2, timeout=20)
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_loop_does_not_steer_running_workers(persistent, monkeypatch):
+    flags, rows, value, config = {"on": True}, np.ones(1 << 18), True, Config()
+    monkeypatch.setattr(Config, "training", True)
+    monkeypatch.setattr(settings_module, "worker", True)
+    monkeypatch.setenv("THREADLOADER_TEST", "on")
 
     def load(dataset, index):
-        with lock:
-            state["active"] += 1
-            state["peak"] = max(state["peak"], state["active"])
-            order.append(index)
-            position = order.index(index)
-        both.wait()
-        with lock:
-            state["active"] -= 1
-        return position
+        time.sleep(0.002)
+        return all(
+            [
+                *(flags["on"], rows[index], value, settings_module.worker),
+                *(Config.training, config.is_training(), os.environ["THREADLOADER_TEST"]),
+            ]
+        )
 
-    assert sorted(DataLoader(Samples(2, load), None, num_workers=2)) == [0, 1]
-    assert state == {"active": 0, "peak": 2}
-
-
-def test_the_main_thread_can_still_steer_persistent_workers():
-    flags, options, scale = {"offset": 0}, types.SimpleNamespace(offset=0), 1
-    dataset = Samples(
-        2, lambda _, i: scale * i + flags["offset"] + options.offset + 0 * transform(0)
-    )
-    loader = DataLoader(dataset, None, num_workers=2, persistent_workers=True)
-    assert list(loader) == [0, 1]
-    flags["offset"], options.offset, scale = 10, 100, 2
-    assert list(loader) == [110, 112]
+    loader = DataLoader(Samples(16, load), None, num_workers=2, persistent_workers=persistent)
+    batches = iter(loader)
+    flags["on"] = rows[:] = value = settings_module.worker = Config.training = False
+    os.environ["THREADLOADER_TEST"] = ""
+    assert list(batches) == [True] * 16
+    assert list(loader) == [persistent] * 16
     loader.close()
+    assert vars(Config)["training"] is False
 
 
-def test_data_that_is_only_read_is_not_copied_and_a_model_in_training_raises_no_alarm():
-    class Experiment(torch.nn.Linear):
-        size = 2
+def test_under_a_profiler():
+    with cProfile.Profile():
+        assert_matches_fork(CASES["class attribute"])
 
-    records, model = [{"box": [n]} for n in range(99)], Experiment(1, 1)
-    dataset = Samples(8, lambda _, index: (id(records[index]), model.size, model.in_features))
-    for index, sample in enumerate(DataLoader(dataset, None, num_workers=2)):
-        model.weight.detach().add_(1)
-        assert sample == [id(records[index]), 2, 1]
+
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    names = []
+
+    def write(name, source, folder="site-packages"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / f"{name}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        names.append(name)
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+COUNTING = "CALLS = [0]\ndef count():\n    CALLS[0] += 1\n    return CALLS[0]\n"
+
+
+@pytest.mark.parametrize("folder", ["checkout", "site-packages"])
+@pytest.mark.parametrize("name", ["late_module", "wave"])
+def test_a_module_that_a_worker_imports(name, folder, write_module, monkeypatch):
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    write_module(name, COUNTING, folder)
+    dataset = Samples(6, lambda *_: __import__(name).count())
+    for _ in range(2):
+        assert list(DataLoader(dataset, None, num_workers=2)) == [1, 1, 2, 2, 3, 3]
+
+
+def test_a_late_import_fills_a_registry_and_draws_anew(write_module):
+    write_module("registry", "STEPS = {}\nclass Base:\n    kinds = []\n")
+    write_module(
+        "plugin",
+        "import numpy, registry\nregistry.STEPS['a'] = 1\nregistry.Base.kinds.append(2)\n"
+        "RNG = numpy.random.default_rng()\n",
+    )
+    registry = importlib.import_module("registry")
+
+    def load(dataset, index):
+        before = len(registry.STEPS) + len(registry.Base.kinds)
+        import plugin
+
+        return before, registry.STEPS["a"] + sum(registry.Base.kinds), plugin.RNG.random()
+
+    before, found, drawn = zip(*DataLoader(Samples(4, load), None, num_workers=2), strict=True)
+    assert before == (0, 0, 2, 2) and set(found) == {3} and len(set(drawn)) == 4
+
+
+def test_a_workers_subprocess_has_its_environment():
+    def load(dataset, index):
+        os.environ["THREADLOADER_TEST"] = str(index)
+        code = "import os; print(os.environ['THREADLOADER_TEST'])"
+        return int(subprocess.check_output([sys.executable, "-c", code]))
+
+    assert list(DataLoader(Samples(2, load), None, num_workers=2)) == [0, 1]
+    assert "THREADLOADER_TEST" not in os.environ
 
 
 def test_a_script_without_source():
@@ -523,7 +601,7 @@ def test_a_script_without_source():
 
         print(list(DataLoader(Rows(), None, num_workers=2)), len(seen))
     """
-    assert run_script(source) == "[0, 1, 2, 4, 6, 9] 6\n"
+    assert run_script(source) == "[0, 1, 2, 4, 6, 9] 0\n"
 
 
 def test_an_installed_packages_own_transform(tmp_path, monkeypatch):
