@@ -1,6 +1,5 @@
 import ctypes
 import multiprocessing
-import os
 import sys
 import time
 
@@ -20,15 +19,14 @@ from tests.loaders import (
     assert_same,
     draw,
     needs_posix,
+    on_a_thread,
     run_script,
     seed_everything,
     worker_threads,
 )
 from tests.pictures import make_folder, train_recipe
-from threadloader import DataLoader, verify
+from threadloader import DataLoader, shared, verify
 from threadloader.verification.digests import digest
-
-PARENT = os.getpid()
 
 
 def text(report):
@@ -52,6 +50,7 @@ def test_it_finds_the_same_batches_and_changes_nothing(kind, make):
             report = verify(loader, batches=4)
             assert report.same is True and report.speedup > 0
             assert "The same: 8 batches in 2 epochs" in text(report)
+            assert "No training step ran" in text(report)
             assert not worker_threads() and not multiprocessing.active_children()
         return list(loader), draw(None, 0)
 
@@ -61,24 +60,28 @@ def test_it_finds_the_same_batches_and_changes_nothing(kind, make):
 @needs_posix
 def test_it_names_the_first_sample_and_field_that_differ():
     def load(dataset, index):
-        return torch.ones(99), {"label": index + 100 * (index >= 15 and os.getpid() == PARENT)}
+        return torch.ones(99), {"label": index + 100 * (index >= 15 and on_a_thread())}
 
     report = verify(DataLoader(Samples(20, load), 4, sampler=range(9, 20), num_workers=2))
     assert report.same is False
     assert "epoch 0, batch 1, sample 2 (dataset index 15), field batch[1]['label']" in text(report)
-    assert "torch gave 15, threadloader gave 115" in text(report) and "process id" in text(report)
+    assert "torch gave 15, threadloader gave 115" in text(report) and "Not found" in text(report)
 
 
 @needs_posix
-def test_an_edit_that_shows_in_the_second_epoch():
-    def load(dataset, index):
-        dataset.records[index]["width"] /= 2
-        return dataset.records[index]["width"]
+def test_it_provokes_a_race_that_one_worker_does_not_show():
+    scratch = shared([0])
 
-    dataset = Samples(4, load, records=[{"width": 8.0} for _ in range(3000)])
-    report = verify(DataLoader(dataset, 2, num_workers=2))
-    assert report.same is False
-    assert "epoch 1, batch 0" in text(report) and "dataset.records changed" in text(report)
+    def load(dataset, index):
+        scratch[0] = index
+        for _ in range(2000):
+            pass
+        return scratch[0]
+
+    before = sys.getswitchinterval()
+    report = verify(DataLoader(Samples(400, load), 8, num_workers=1))
+    assert report.same is False and "A race" in text(report) and "8 workers" in text(report)
+    assert sys.getswitchinterval() == before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses the C library's rand()")
@@ -103,7 +106,7 @@ def test_a_route_that_draws_other_numbers(tmp_path):
 
 @needs_posix
 def test_it_times_out_where_torchs_workers_hang():
-    dataset = Samples(4, lambda _, index: index if os.getpid() == PARENT else time.sleep(999))
+    dataset = Samples(4, lambda _, index: index if on_a_thread() else time.sleep(999))
     report = verify(DataLoader(dataset, num_workers=2, timeout=2))
     assert report.same is None and report.speedup is None and not multiprocessing.active_children()
     assert "torch's workers hung" in text(report) and "delivered 8 batches" in text(report)
@@ -113,7 +116,7 @@ def test_it_times_out_where_torchs_workers_hang():
 def test_errors_are_reported():
     report = verify(DataLoader(Samples(4, lambda _, index: 1 / (2 - index))))
     assert report.same is None and text(report).count("ZeroDivisionError") == 2
-    report = verify(DataLoader(Samples(4, lambda *_: 1 / (os.getpid() - PARENT) * 0)))
+    report = verify(DataLoader(Samples(4, lambda *_: 0 / (not on_a_thread()))))
     assert report.same is False and "threadloader failed" in text(report)
     assert verify(DataLoader(Samples(0, lambda *_: get_worker_info()))).same is None
 
@@ -138,10 +141,10 @@ def test_bad_arguments_are_named():
 @needs_posix
 def test_it_uses_processes_after_install():
     source = """
-        import os, threadloader, torch
+        import threadloader, torch
+        from tests.loaders import on_a_thread
         threadloader.install()
-        parent = os.getpid()
-        loader = torch.utils.data.DataLoader(range(4), collate_fn=lambda _: os.getpid() == parent)
+        loader = torch.utils.data.DataLoader(range(4), collate_fn=on_a_thread)
         print(threadloader.verify(loader).same)
     """
     assert run_script(source) == "False\n"

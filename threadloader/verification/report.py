@@ -1,6 +1,7 @@
 """Compares two runs, finds the likely cause of a difference, and reports it."""
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 from numbers import Integral
@@ -13,11 +14,15 @@ from .digests import Entry
 from .runs import Run, Runner
 
 _ABSENT = Entry("", None, "nothing")
-_FEW_BATCHES = 8  # enough to tell whether torch's own batches repeat
+_CROWDED_RUNS = 3
+_TRIALS = 3  # that a remedy must pass, since a race may miss one
 _UNSEEDED = (
-    "torch's own batches differ from run to run, so there is nothing to match. The dataset uses "
-    "something that no seed controls, such as default_rng() without a seed, the time or the "
-    "process id."
+    "torch's own batches differ from run to run, so there is nothing to match. Look for "
+    "something that no seed controls, such as default_rng() without a seed or the time."
+)
+_UNKNOWN = (
+    "Not found. torch's first epoch repeats, and ours differ even with native=False and one sample "
+    "at a time. Look for state that samples keep in a C library or in what was passed to shared()."
 )
 
 
@@ -78,16 +83,27 @@ def verify(loader: TorchLoader[Any], batches: int = 50, epochs: int = 2) -> Repo
         if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
             raise ValueError(f"{name} must be a positive int, got {value!r}")
     runner = Runner(loader)
+    crowd = runner.crowded()
     # torch goes first each time: a fork is safest before threads have run, and changes nothing.
     theirs = runner.on_processes(batches, epochs)
     their_time = theirs if theirs.error else runner.on_processes(batches, 1, digests=False)
-    is_repeatable = bool(theirs.error) or _repeats(
-        theirs, runner.on_processes(min(batches, _FEW_BATCHES), 1)
-    )
+    is_repeatable = bool(theirs.error) or _repeats(theirs, runner.on_processes(batches, 1))
+    their_crowd = theirs if theirs.error else crowd.on_processes(batches, 1)
     ours = runner.on_threads(batches, epochs)
     our_time = ours if ours.error else runner.on_threads(batches, 1, digests=False)
 
     same, lines = _judge(runner, theirs, ours, batches, is_repeatable)
+    if same and not their_crowd.error:
+        for _ in range(_CROWDED_RUNS):
+            is_same, crowded = _judge(
+                crowd, their_crowd, crowd.on_threads(batches, 1), batches, True
+            )
+            if is_same is False:
+                crowded["result"] += f" That shows with {crowd.workers} workers that switch often."
+                same, lines = False, crowded
+                break
+        else:
+            lines["result"] += f" So were those of {crowd.workers} workers that switch often."
     speedup = None
     if not (their_time.error or our_time.error) and our_time.seconds:
         speedup = their_time.seconds / our_time.seconds
@@ -95,8 +111,8 @@ def verify(loader: TorchLoader[Any], batches: int = 50, epochs: int = 2) -> Repo
             f"{speedup:.2f}x: {our_time.seconds:.2f} s against {their_time.seconds:.2f} s for "
             f"{len(our_time.digests[0])} batches on {runner.workers} workers, with their start"
         )
-    if same is not False:
-        lines["warnings"] = " ".join(ours.warnings)
+    lines["warnings"] = " ".join(ours.warnings)
+    lines["not tested"] = "No training step ran, so neither did anything that your loop changes."
     if runner.settings.seeded:
         lines["note"] = "seed= was left out. By design it draws other numbers than torch does."
     return Report(same, speedup, lines)
@@ -107,9 +123,7 @@ def _judge(
 ) -> tuple[bool | None, dict[str, str]]:
     count, difference = sum(map(len, theirs.digests)), _first_difference(theirs, ours)
     if difference:
-        cause = (
-            _likely_cause(runner, theirs, ours, difference, batches) if is_repeatable else _UNSEEDED
-        )
+        cause = _cause(runner, theirs, ours, batches) if is_repeatable else _UNSEEDED
         return False, {"result": "The batches differ.", "first at": str(difference), "cause": cause}
     if theirs.error:
         hung = "DataLoader timed out" in str(theirs.error)
@@ -124,7 +138,7 @@ def _judge(
         }
     if ours.error:
         result = "threadloader failed where torch's workers did not."
-        return False, {"result": result, "cause": " ".join([_describe(ours.error), *ours.warnings])}
+        return False, {"result": result, "cause": _describe(ours.error)}
     if not count:
         return None, {"result": "Not compared: the loader has no batches."}
     return True, {
@@ -167,35 +181,26 @@ def _index_of(indices: Any, row: int | None) -> Any:
     return None if isinstance(indices, list) else indices
 
 
-def _likely_cause(runner: Runner, theirs: Run, ours: Run, at: Difference, batches: int) -> str:
-    """Repeats the runs up to the difference, changing one thing at a time."""
-    extent = (batches, at.epoch + 1) if at.epoch else (at.batch + 1, 1)
+def _cause(runner: Runner, theirs: Run, ours: Run, batches: int) -> str:
+    """Repeats the runs, changing one thing at a time, and tells what that has shown."""
+    extent, settings = (batches, len(theirs.digests)), runner.settings
 
-    if ours.warnings:
-        return " ".join(ours.warnings)
-    if runner.settings.isolation == "none":
-        return (
-            'By design: isolation="none" gives workers no random streams or dataset of their own.'
-        )
-    if runner.settings.native is not False and _repeats(
-        theirs, runner.on_threads(*extent, native=False)
-    ):
-        return _native_cause(runner, at.batch + 1)
-    if at.epoch:
-        return (
-            "The first epoch is the same, so something that a worker changes outlasts it, whereas "
-            "torch's workers start afresh. Copy shared data before editing it in place, or pass "
-            'isolation="deep".'
-        )
-    if not _repeats(ours, runner.on_threads(*extent)):
-        return (
-            "The batches on threads differ from run to run, so workers share something that they "
-            "change, such as the state of a C library that is not thread-safe. Put a lock around "
-            "its calls, or open it in __getitem__."
-        )
+    def always(right: Run, run: Callable[[], Run]) -> bool:
+        return all(_repeats(right, run()) for _ in range(_TRIALS))
+
+    if settings.isolation == "none":
+        if always(theirs, lambda: runner.on_threads(*extent, isolation="auto", native=False)):
+            return 'With isolation="auto" and native=False the batches are torch\'s.'
+        return _UNKNOWN
+    is_steady = always(ours, lambda: runner.on_threads(*extent))
+    may_be_native = is_steady and settings.native is not False
+    if may_be_native and always(theirs, lambda: runner.on_threads(*extent, native=False)):
+        return _native_cause(runner, batches)
+    if not always(theirs, lambda: runner.in_turns(*extent)):
+        return _UNKNOWN
     return (
-        "The dataset depends on something that threads share and processes do not, such as a "
-        "C library's state or the process id. Use get_worker_info() to tell workers apart."
+        "A race: one sample at a time, the batches are torch's. So workers share something that "
+        "is not thread-safe, such as what was passed to shared(). Put a lock around its use."
     )
 
 
@@ -222,4 +227,4 @@ def _native_cause(runner: Runner, batches: int) -> str:
             f"By design: the native {route} route draws other random numbers than torchvision "
             f"does, from the same distributions. {remedy}"
         )
-    return f"The native code rounds some values differently, or has a fault. {remedy}"
+    return f"The native code gives other values, the same in every run. {remedy}"

@@ -2,8 +2,10 @@
 
 import copy
 import multiprocessing
+import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from time import perf_counter
@@ -13,15 +15,18 @@ from torch.utils import data
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from ..isolation.diagnostics import IsolationWarning
+from ..isolation.current import current
+from ..isolation.gate import TurnsWarning
 from ..isolation.generators import keeping_global_states
-from ..isolation.plan import CopyPlan
+from ..isolation.snapshot import Snapshot
 from ..loader import DataLoader
 from ..settings import Settings
 from .digests import Entry, digest
 
 _TIMEOUT_SECONDS = 30  # for a batch, unless the loader has a timeout
 _WORKERS = 2  # for a loader that has none
+_CROWD = 8  # workers, to provoke a race
+_SWITCH_SECONDS = 1e-5  # after which a thread hands on the GIL meanwhile
 
 
 @dataclass
@@ -38,6 +43,24 @@ class Run:
 class _OnProcesses(TorchLoader[Any]):
     def _get_iterator(self) -> Any:  # also after install() has put torch's own class on threads
         return _MultiProcessingDataLoaderIter(self)
+
+
+class _Unpaced(DataLoader[Any]):
+    """Lets all workers run at once, also where fewer would be faster."""
+
+    def _get_iterator(self) -> Any:
+        self._epoch_control.history.pacer_for = lambda *_: None  # type: ignore[method-assign]
+        return super()._get_iterator()
+
+
+@contextmanager
+def _racing(provokes: bool) -> Iterator[None]:
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS if provokes else before)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 class _RecordingSampler:
@@ -62,6 +85,7 @@ class Runner:
         self.settings = Settings.of(loader)
         self.workers = loader.num_workers or _WORKERS
         self.timeout = loader.timeout or _TIMEOUT_SECONDS
+        self._provokes = False
         self._persistent = loader.persistent_workers
         can_fork = "fork" in multiprocessing.get_all_start_methods()
         self._context = loader.multiprocessing_context or ("fork" if can_fork else None)
@@ -72,7 +96,28 @@ class Runner:
 
     def on_threads(self, batches: int, epochs: int, digests: bool = True, **changes: Any) -> Run:
         options = {"native": self.settings.native, "isolation": self.settings.isolation}
-        return self._run(DataLoader, self._arguments(**options | changes), batches, epochs, digests)
+        with _racing(self._provokes):
+            arguments = self._arguments(**options | changes)
+            return self._run(
+                _Unpaced if self._provokes else DataLoader, arguments, batches, epochs, digests
+            )
+
+    def crowded(self) -> "Runner":
+        """Returns one with more workers, which take every chance to race."""
+        twin = copy.copy(self)
+        twin.workers, twin._provokes = max(self.workers, _CROWD), True
+        return twin
+
+    def in_turns(self, batches: int, epochs: int) -> Run:
+        """Runs on threads, one sample at a time."""
+        init = self.settings.worker_init_fn
+
+        def take_turns(worker: int) -> None:
+            current.ticket.take_turns("verify asks for it")
+            if init:
+                init(worker)
+
+        return self.on_threads(batches, epochs, worker_init_fn=take_turns, native=False)
 
     def _arguments(self, **changes: Any) -> dict[str, Any]:
         settings = self.settings
@@ -97,7 +142,7 @@ class Runner:
     def _copy_of_order(self) -> tuple[Any, Any]:
         """Copies the sampler and the generator, but not the datasets that they refer to."""
         dataset = self.settings.dataset
-        inner = CopyPlan({"dataset": dataset}, False, copies=0).seen.items()
+        inner = Snapshot({"dataset": dataset}).seen.items()
         memo = {key: each for key, each in inner if isinstance(each, data.Dataset)}
         order = self.settings.index_sampler, self.settings.generator
         try:
@@ -130,8 +175,8 @@ class Runner:
             except Exception as error:
                 run.error = error
             finally:
-                _shut_down(iterator, by_force=run.error is not None)
-        ours = (each for each in said if each.category is IsolationWarning)
+                _shut_down(iterator, by_force="timed out" in str(run.error))
+        ours = (each for each in said if each.category is TurnsWarning)
         run.warnings = list(dict.fromkeys(str(each.message) for each in ours))
         return run
 
