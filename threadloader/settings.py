@@ -114,8 +114,7 @@ class Settings(Options):
 
     @property
     def defers_images(self) -> bool:
-        is_wanted = self.threaded or self.cache is not None
-        return is_wanted and self.native is not False and self.isolation != "none"
+        return self.native is not False and self.isolation != "none"
 
     @property
     def dataset_length(self) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..isolation.current import current
+from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams
 from .image import DeferredImage
 from .local import deferring, local
@@ -135,7 +136,8 @@ def _run_stage(stage: Stage, value: Any, step: Step) -> Any:
 
 def _passes_trials(stage: Stage) -> bool:
     kind = type(stage.step)
-    if kind not in _verdicts and current.streams:  # which a trial needs, to leave no trace
+    if kind not in _verdicts and (current.streams or local.defers):
+        patch_random_functions()  # so that a trial leaves no trace
         trials = [_outcomes(stage, seed) for seed in range(_TRIALS)]
         agrees = all(ours == theirs for ours, theirs in trials)
         if agrees and all(isinstance(ours[0], type) for ours, _ in trials):

@@ -36,10 +36,10 @@ def opens_pending(*_):
     "options, defers",
     [({}, True), ({"native": False}, False), ({"isolation": "none"}, False)],
 )
-def test_the_switches(options, defers):
-    assert (
-        list(DataLoader(Samples(2, opens_pending), None, num_workers=1, **options)) == [defers] * 2
-    )
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_switches(options, defers, workers):
+    for is_deferred in DataLoader(Samples(2, opens_pending), None, num_workers=workers, **options):
+        assert is_deferred == defers and not opens_pending()  # the loop's own images never are
 
 
 def test_under_install_and_convert():
