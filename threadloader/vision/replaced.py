@@ -19,9 +19,7 @@ _PILLOW = {
     ImageFilter: ["BoxBlur.filter", "GaussianBlur.filter"],
     ImageOps: ["autocontrast", "equalize", "expand", "invert", "posterize", "solarize"],
 }
-_PILLOW_FUNCTIONS = [
-    (module, name, attrgetter(name)) for module, names in _PILLOW.items() for name in names
-]
+_PILLOW_GETTERS = [(module, attrgetter(*names)) for module, names in _PILLOW.items()]
 _TORCHVISION = [
     f"torchvision.transforms.{name}"
     for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
@@ -43,13 +41,17 @@ def is_replacement(value: Any) -> bool:
 
 def replaced_function() -> str | None:
     """The name of one such function, or None. It takes microseconds while nothing changes."""
-    modules = {name: vars(sys.modules[name]).copy() for name in _TORCHVISION if name in sys.modules}
-    pillow = [get(module) for module, _, get in _PILLOW_FUNCTIONS]
+    modules = {name: vars(sys.modules[name]) for name in _TORCHVISION if name in sys.modules}
+    pillow = [get(module) for module, get in _PILLOW_GETTERS]
     seen, answer = _latest[0]
     if seen == [pillow, modules]:
         return answer
-    names = (f"{module.__name__}.{name}" for module, name, _ in _PILLOW_FUNCTIONS)
-    functions = dict(zip(names, pillow, strict=True))
+    modules = {name: values.copy() for name, values in modules.items()}
+    functions = {
+        f"{module.__name__}.{name}": attrgetter(name)(module)
+        for module, names in _PILLOW.items()
+        for name in names
+    }
     for module, values in modules.items():
         functions |= {f"{module}.{name}": value for name, value in values.items()}
     answer = next((name for name, value in functions.items() if is_replacement(value)), None)
