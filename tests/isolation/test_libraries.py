@@ -284,7 +284,11 @@ def httpx(httpx, url):
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        body = text(int(self.path.partition("?")[0].rpartition("/")[2])).encode()
+        name = self.path.partition("?")[0].rpartition("/")[2]
+        # Google's client asks about the bucket on a thread, whose retries would draw from `random`.
+        if not name.isdigit():
+            return self.send_error(403)
+        body = text(int(name)).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Content-Range", f"bytes 0-{len(body) - 1}/{len(body)}")
