@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset
 from tests.loaders import Samples, assert_matches_fork, forked_loader, needs_posix, run_script
 from threadloader import DataLoader, shared
 from threadloader.isolation import gate, libraries
+from threadloader.isolation.current import current
 
 pytestmark = [needs_posix, pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")]
 
@@ -57,6 +58,24 @@ def test_a_stuck_sample_delays_one_fork_and_is_reported(monkeypatch, caplog):
     assert caplog.text.count("still inside a sample") == 1
     release.set()
     assert list(batches) == [True]
+
+
+def test_a_child_does_not_free_a_librarys_values_for_the_workers(monkeypatch, tmp_path):
+    """PyAV keeps a scaler for each thread, which hangs if it is freed without its own threads."""
+    parent, mark = os.getpid(), tmp_path / "freed"
+
+    class Scaler:
+        def __del__(self, getpid=os.getpid):
+            if current.worker_info is None and getpid() != parent:
+                mark.touch()
+
+    scalers, kind = shared(threading.local()), shared(Scaler)
+    monkeypatch.setattr(ImageFile, "scalers", scalers, raising=False)
+    dataset = Samples(1, lambda *_: setattr(scalers, "scaler", kind()) or 0)
+    loader = DataLoader(dataset, num_workers=1, persistent_workers=True)
+    assert list(loader) == [0]
+    assert fork(lambda: None) == 0
+    assert not mark.exists()
 
 
 def test_workers_that_fork_do_not_wait_for_each_other(caplog):

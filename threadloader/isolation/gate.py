@@ -19,6 +19,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple, NoReturn
 
+from . import thread_locals
 from .current import current
 from .patching import once
 
@@ -332,6 +333,8 @@ def _before_fork() -> None:
             "that the child needs, the child will hang.",
             len(late),
         )
+    if _workers():
+        thread_locals.hold()
 
 
 @contextmanager
@@ -346,21 +349,26 @@ def one_fork_at_a_time() -> Iterator[None]:
 
 
 def _after_fork() -> None:
+    thread_locals.release()
     _gate.forking.discard(current.ticket)
     _gate.pausers.pop(("fork", threading.get_ident()), None)
     _gate.wake()
 
 
 def _in_child() -> None:
+    thread_locals.keep_for_ever()
     _gate.__init__()  # type: ignore[misc]
     current.ticket = None
+
+
+def _workers() -> list[threading.Thread]:
+    return [each for each in threading.enumerate() if each.name.startswith("threadloader-")]
 
 
 def _a_worker_is_importing() -> bool:
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # a cycle would keep the callers' variables alive
-    workers = (each for each in threading.enumerate() if each.name.startswith("threadloader-"))
-    tops = [frames.get(each.ident or 0) for each in workers]
+    tops = [frames.get(each.ident or 0) for each in _workers()]
     stacks = (traceback.walk_stack(top) for top in tops if top)
     return any(frame.f_code.co_name == "_find_and_load" for stack in stacks for frame, _ in stack)
 
