@@ -17,7 +17,7 @@ from ..isolation.current import current
 from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams
 from .image import DeferredImage
-from .local import deferring, local
+from .local import deferring, local, reporting
 from .lookup import LookupTable
 from .pending import MODES, access_of, is_pillows
 from .pipeline import Convert, Move, Stage, make_stage, to_pil_or_tensor
@@ -154,7 +154,7 @@ def _outcomes(stage: Stage, seed: int) -> list[tuple[Any, ...]]:
     outcomes: list[tuple[Any, ...]] = []
     for action in (stage, _run_as_written):
         streams = Streams(seed)
-        with deferring(False), streams.active():
+        with deferring(False), reporting(), streams.active():
             try:
                 image = to_pil_or_tensor(action(noise(stage.mode, 301, 263), stage.step))
                 outcomes.append((image.size, image.mode, image.info, image.tobytes()))

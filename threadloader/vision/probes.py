@@ -15,7 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from .effects import kinds, pillow
 from .image import DeferredImage
-from .local import deferring
+from .local import deferring, reporting
 from .pending import CORE
 from .program import Opcode
 
@@ -99,7 +99,7 @@ def is_exact(operation: str) -> bool:
     if operation == "contrast" and not is_exact("grey"):  # which its mean hides, most of the time
         return False
     try:
-        with deferring(False):
+        with deferring(False), reporting():  # its images are not the dataset's
             return all(
                 theirs.tobytes() == ours.to_array().tobytes()
                 for image in (noise("RGB", *size) for size in _SIZES)
