@@ -116,10 +116,6 @@ def _parts(view: Any) -> tuple[types.ModuleType, Namespace, Callable[[Any], Any]
     return types.ModuleType.__getattribute__(view, "parts")
 
 
-def module_behind(value: Any) -> Any:
-    return _parts(value)[0] if type(value) is _ModuleView else value
-
-
 class _ModuleView(types.ModuleType):
     def __getattribute__(self, name: str) -> Any:
         module, namespace, copy = _parts(self)
