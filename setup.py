@@ -62,7 +62,7 @@ def find_jpeg_turbo(library_names):
 class BuildKernel(build_ext):
     def run(self):
         # Python would prefer a kernel that an earlier build named for this very release.
-        name = f"threadloader/vision/_kernel{sysconfig.get_config_var('EXT_SUFFIX')}"
+        name = f"threadloader/images/_kernel{sysconfig.get_config_var('EXT_SUFFIX')}"
         for root in [self.build_lib, "."] if self.inplace else [self.build_lib]:
             Path(root, name).unlink(missing_ok=True)
         super().run()
@@ -110,9 +110,9 @@ def requirements_without_opencv():
 
 
 extension = Extension(
-    "threadloader.vision._kernel",
-    sources=sorted(glob("threadloader/vision/csrc/*.c")),
-    depends=sorted(glob("threadloader/vision/csrc/*.h")),
+    "threadloader.images._kernel",
+    sources=sorted(glob("threadloader/images/csrc/*.c")),
+    depends=sorted(glob("threadloader/images/csrc/*.h")),
     optional=not os.environ.get("THREADLOADER_REQUIRE_KERNEL"),
     # This only names the file, which a cross build does itself.
     py_limited_api=not FREE_THREADED and "SETUPTOOLS_EXT_SUFFIX" not in os.environ,

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from tests.images.rendering import with_size
 from tests.pictures import encode, make_folder, picture
-from tests.vision.rendering import with_size
 from threadloader.cli import main
 
 

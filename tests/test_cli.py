@@ -9,7 +9,7 @@ import pytest
 import threadloader
 from threadloader.bench.photos import write_photos
 from threadloader.cli import main
-from threadloader.vision import kernel
+from threadloader.images import kernel
 
 
 def test_bench_runs_from_anywhere_without_torchvision(tmp_path):

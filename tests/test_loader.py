@@ -273,7 +273,7 @@ def test_the_gil_stays_off(monkeypatch):
     source = """
         import sys, torch, threadloader
         list(threadloader.DataLoader(range(4), num_workers=2, collate_fn=lambda _: torch.rand(1)))
-        print(sys._is_gil_enabled(), threadloader.vision.kernel.MISSING)
+        print(sys._is_gil_enabled(), threadloader.images.kernel.MISSING)
     """
     assert run_script(source) == "False None\n"
 

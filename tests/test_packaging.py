@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import threadloader
-from tests.vision.rendering import needs_kernel
+from tests.images.rendering import needs_kernel
 
 pytest.importorskip("build")
 
@@ -92,7 +92,7 @@ def test_a_chosen_prefix_without_libjpeg_turbo_fails_the_install(dist, tmp_path)
 
 
 def test_a_kernel_of_an_older_build_is_not_left_to_shadow_the_new_one(source, tmp_path):
-    old = tmp_path / "threadloader" / "vision" / f"_kernel{EXTENSION_SUFFIXES[0]}"
+    old = tmp_path / "threadloader" / "images" / f"_kernel{EXTENSION_SUFFIXES[0]}"
     old.parent.mkdir(parents=True)
     old.touch()
     arguments = "setup.py", "build_ext", "--build-temp", tmp_path, "--build-lib", tmp_path
@@ -103,7 +103,7 @@ def test_a_kernel_of_an_older_build_is_not_left_to_shadow_the_new_one(source, tm
 def test_the_source_distribution_has_what_the_tests_need(dist):
     with tarfile.open(dist[".gz"]) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"LICENSE", "tests/vision/driver.c", "tests/epochs/state_v1.pt"} <= names
+    assert {"LICENSE", "tests/images/driver.c", "tests/epochs/state_v1.pt"} <= names
 
 
 @needs_kernel
@@ -133,6 +133,6 @@ def test_a_repaired_wheel_carries_libjpeg_turbo(dist, tmp_path):
     run(sys.executable, "-m", "auditwheel", "repair", dist[".whl"], cwd=tmp_path)
     (wheel,) = (tmp_path / "wheelhouse").iterdir()
     assert "threadloader.libs/libjpeg" in install_and_use(wheel, tmp_path, "--kernel")
-    (kernel,) = (tmp_path / "site").glob("threadloader/vision/_kernel*.so")
+    (kernel,) = (tmp_path / "site").glob("threadloader/images/_kernel*.so")
     linked = [line for line in run("ldd", kernel, cwd=tmp_path).splitlines() if "jpeg" in line]
     assert len(linked) == 1 and str(tmp_path) in linked[0]

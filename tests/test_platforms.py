@@ -12,9 +12,9 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 import threadloader
+from tests.images.rendering import needs_kernel
 from tests.loaders import assert_same
 from tests.pictures import assert_same_pixels, eval_recipe, make_folder
-from tests.vision.rendering import needs_kernel
 from threadloader import DataLoader
 
 UNGUARDED = """
@@ -87,7 +87,7 @@ def test_the_kernel_opens_the_paths_that_python_does(tmp_path, monkeypatch, part
     expected = torch.stack([image for image, _ in dataset])
     loader = DataLoader(dataset, 6, num_workers=2, native=True, cache=cache)
     list(loader)  # the first use compares the kernel with Pillow
-    for module, name in [(Image, "open"), (threadloader.vision.decoding, "open")]:
+    for module, name in [(Image, "open"), (threadloader.images.decoding, "open")]:
         monkeypatch.setattr(module, name, None, raising=False)  # so that no fallback hides a miss
     ((images, _),) = loader
     assert_same_pixels(images, expected)

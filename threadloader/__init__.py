@@ -1,12 +1,12 @@
 """A drop-in replacement for torch's DataLoader that uses threads and never worker processes."""
 
 from . import datasets, transforms
+from .images.fused import fuse
 from .integrations.conversion import convert
 from .integrations.installation import install
 from .isolation.sharing import shared
 from .loader import DataLoader
 from .verification.report import verify
-from .vision.fused import fuse
 
 __all__ = ["DataLoader", "convert", "datasets", "fuse", "install", "shared", "transforms", "verify"]
 __version__ = "0.1.0"

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from .datasets.listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .datasets.samples import Samples
 from .datasets.storage import Storage, is_url
-from .vision import decoding
+from .images import decoding
 
 _QUEUED_PER_WORKER = 16
 

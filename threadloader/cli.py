@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import __version__
-from .caching.sizes import check_size
-from .vision import kernel
+from .cache.sizes import check_size
+from .images import kernel
 
 PROGRAM = "threadloader"
 

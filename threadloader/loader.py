@@ -16,11 +16,11 @@ from .epochs import state
 from .epochs.iterator import DeferredEpoch, ThreadIterator
 from .epochs.outflow import CountedIterator, Outflow
 from .epochs.sharding import install_samplers
+from .fetch.choice import choose_route
 from .integrations.accelerate import AccelerateHook, patch_accelerate
 from .integrations.base import ControlledLoader
 from .integrations.lightning import keep_cache_under_lightning, patch_lightning
 from .integrations.opacus import OpacusHook, patch_opacus, signalling
-from .routes.choice import choose_route
 from .settings import OPTION_NAMES, Options, Settings
 
 T_co = TypeVar("T_co", covariant=True)

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader as TorchLoader
 
-from .caching.sizes import check_size
+from .cache.sizes import check_size
 from .isolation.scope import ISOLATIONS
 
 _CHOICES: dict[str, tuple[object, ...]] = {

@@ -9,9 +9,9 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.images.rendering import orientation_tag
 from tests.loaders import needs_posix
 from tests.pictures import encode, eval_recipe, make_folder, picture
-from tests.vision.rendering import orientation_tag
 from threadloader import datasets, transforms
 from threadloader.datasets import ImageFolder
 

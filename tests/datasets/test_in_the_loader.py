@@ -6,8 +6,8 @@ import torch
 import torchvision
 from PIL import Image, ImageFile
 
+from tests.images.rendering import needs_kernel, orientation_tag, with_scans, with_size
 from tests.pictures import assert_same_pixels, encode, eval_recipe, make_folder, picture
-from tests.vision.rendering import needs_kernel, orientation_tag, with_scans, with_size
 from threadloader import DataLoader, fuse, transforms
 from threadloader.datasets import MNIST, ImageFolder
 

@@ -5,9 +5,9 @@ from torch.utils.data import RandomSampler, Subset, TensorDataset, default_colla
 from torchvision import transforms as v1
 from torchvision.datasets import CIFAR10, ImageFolder
 
+from tests.fetch.test_arrays import in_memory
 from tests.loaders import Samples, assert_same, draw, seed_everything
 from tests.pictures import make_folder, train_recipe
-from tests.routes.test_arrays import in_memory
 from threadloader import DataLoader
 
 

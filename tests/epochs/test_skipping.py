@@ -7,9 +7,9 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import MNIST, ImageFolder
 
+from tests.fetch.test_arrays import in_memory
 from tests.loaders import Samples, assert_same
 from tests.pictures import make_folder, train_recipe
-from tests.routes.test_arrays import in_memory
 from threadloader import DataLoader
 
 

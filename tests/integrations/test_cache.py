@@ -1,7 +1,7 @@
 import pytest
 from torchvision import transforms as v1
 
-from tests.caching.loading import settle, watch_reads
+from tests.cache.loading import settle, watch_reads
 from tests.pictures import eval_recipe, make_folder
 from threadloader import DataLoader
 from threadloader.datasets import ImageFolder

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from ..vision import decoding
-from ..vision.cached_files import read_through_cache
+from ..cache.files import read_through_cache
+from ..images import decoding
 from .listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .samples import Sample, Samples
 from .storage import Storage, is_url

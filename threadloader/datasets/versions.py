@@ -7,8 +7,8 @@ from time import perf_counter, time_ns
 
 import numpy as np
 
-from ..caching.cache import Cache
-from ..vision.cached_files import Version, read_through_cache
+from ..cache.cache import Cache
+from ..cache.files import Version, read_through_cache
 from .marks import UNMARKED, mark_of
 from .storage import Storage
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..caching.sizes import format_size
+from ..cache.sizes import format_size
 from .jobs import Job, Times
 from .pacing import ON_DEMAND
 

@@ -7,13 +7,13 @@ import weakref
 from typing import Any
 
 from ..batches.delivery import Delivery, check_device
-from ..caching.cache import Cache
+from ..cache.cache import Cache
 from ..engine.cores import automatic_workers
 from ..engine.pacing import Pacer
 from ..engine.statistics import Counters, Stats
-from ..routes.base import Route
-from ..routes.epoch_counters import Baseline
-from ..routes.explanation import explain
+from ..fetch.base import Route
+from ..fetch.epoch_counters import Baseline
+from ..fetch.explanation import explain
 from ..settings import Settings
 from .order import Order
 from .outflow import Outflow

@@ -8,14 +8,14 @@ from typing import Any
 from torch.autograd import profiler
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
+from ..fetch.base import Route
+from ..fetch.choice import choose_route
+from ..fetch.dataset_edits import Frozen, make_route
+from ..fetch.epoch_counters import Baseline
+from ..fetch.records import Epoch
+from ..fetch.stream import state_between_epochs
 from ..isolation.generators import keeping_global_states
 from ..isolation.streams import derive_seed
-from ..routes.base import Route
-from ..routes.choice import choose_route
-from ..routes.dataset_edits import Frozen, make_route
-from ..routes.epoch_counters import Baseline
-from ..routes.records import Epoch
-from ..routes.stream import state_between_epochs
 from ..settings import Settings
 from .agreement import require_agreement, settle_last_pass, shares_one_order
 from .control import EpochControl, SeedRanks

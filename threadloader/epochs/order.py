@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler
 
+from ..fetch.records import Loaded
 from ..isolation import generators
 from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams, derive_seed
-from ..routes.records import Loaded
 from ..settings import Settings
 from ..snapshots import fingerprint
 from .group import collectives, group_size

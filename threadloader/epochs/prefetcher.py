@@ -14,12 +14,12 @@ from ..engine.profiling import profiled
 from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 from ..engine.window import Window
+from ..fetch.base import Route, Work
+from ..fetch.records import Loaded, Request
+from ..fetch.worker import Worker
+from ..images.local import HITS
 from ..isolation.gate import IsolationError, TurnsWarning
 from ..isolation.library_patches import run_deferred_finalisers
-from ..routes.base import Route, Work
-from ..routes.records import Loaded, Request
-from ..routes.worker import Worker
-from ..vision.local import HITS
 from .order import Order
 from .skipping import SkipTracker
 from .workers import WorkerGroup

@@ -3,7 +3,7 @@
 import logging
 
 from ..engine.statistics import Skipped
-from ..routes.records import Failure, Loaded, name_sample
+from ..fetch.records import Failure, Loaded, name_sample
 from .position import rank_and_world_size
 
 MOST_IN_A_ROW = 100

@@ -1,10 +1,10 @@
 """An iterator's workers, with the isolation that their route calls for."""
 
 from ..engine.pool import InlinePool, Pool
+from ..fetch.dataset_edits import Frozen
+from ..fetch.worker import Worker
 from ..isolation.gate import Crew, IsolationError
 from ..isolation.scope import InlineScope, Scope, UserCode, isolated_scopes, new_crew
-from ..routes.dataset_edits import Frozen
-from ..routes.worker import Worker
 from ..settings import Settings
 
 

@@ -89,7 +89,7 @@ _SHARED = (
     *("torch.device", "torch.dtype", "torch.layout", "torch.memory_format", "torch.Size"),
     *("torch._C", "torch._dynamo", "torch._ops", "torch.cuda", "torch.distributed", "torch.jit"),
     *("torch.optim", "torch.storage", "torch.utils.tensorboard", "transformers.trainer"),
-    *("threadloader.caching", "threadloader.engine", "threadloader.epochs"),
+    *("threadloader.cache", "threadloader.engine", "threadloader.epochs"),
     "threadloader.isolation",
 )
 

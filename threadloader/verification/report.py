@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader as TorchLoader
 
-from ..routes.choice import choose_route
+from ..fetch.choice import choose_route
 from .digests import Entry
 from .runs import Run, Runner
 

@@ -1,0 +1,94 @@
+"""Lookup tables: what conversions such as ToTensor and Normalize make of each of the 256 levels.
+
+The user's own transforms are run once on a ramp of all levels. The kernel looks every pixel up in
+the result, so its values are theirs to the last bit, in any dtype.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..transforms.base import Step
+from .image import DeferredImage
+from .kernel import IDENTITY_TABLE
+from .local import RAN, deferring, local
+from .recognise import NotNative
+
+_IN_NUMPY = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.float64: "f8"}
+_RAMPS = {"L": Image.fromarray(IDENTITY_TABLE[:2].copy())}
+_RAMPS["RGB"] = _RAMPS["L"].convert("RGB")
+
+
+def ramp(mode: str) -> Image.Image:
+    """Returns an image of two rows that hold all 256 levels. It is shared: do not edit it."""
+    return _RAMPS[mode]
+
+
+class LookupTable:
+    def __init__(self, result: torch.Tensor, mode: str, keeps_layout: bool) -> None:
+        """`result` is what the conversions made of `ramp(mode)`. With `keeps_layout`, tensors get
+        its strides too; otherwise they are contiguous."""
+        plain = result.as_subclass(torch.Tensor)
+        if (
+            plain.shape != (len(mode), 2, 256)
+            or not torch.equal(plain[:, 0], plain[:, 1])
+            or plain.requires_grad
+            or plain.is_complex()
+        ):
+            raise NotNative("it does not map each level to one plain value")
+        self._result = result
+        self._channels_last = keeps_layout and plain.stride(0) == 1
+        self.values = plain[:, 0].cpu().contiguous()  # shape (channels, 256)
+        raw = self.values.expand(3, 256).contiguous().view(torch.uint8).numpy()
+        self.raw = raw.view(f"u{self.values.element_size()}")  # for the kernel
+        self._dtype = np.dtype(_IN_NUMPY.get(result.dtype, f"i{self.raw.itemsize}"))
+
+    @classmethod
+    def after(
+        cls, step: Step, table: "LookupTable | None", mode: str, keeps_layout: bool
+    ) -> "LookupTable | None":
+        """Returns the table for `step` applied after `table`, which is None for a PIL image.
+
+        Returns None if the step leaves a PIL image.
+        """
+        try:
+            with deferring(False):
+                result = step(ramp(mode) if table is None else table._result.clone())
+        except Exception as error:
+            why = "it takes a tensor" if table is None else f"it fails here: {error}"
+            raise NotNative(why) from None
+        return cls(result, mode, keeps_layout) if isinstance(result, torch.Tensor) else None
+
+    def render(self, image: DeferredImage) -> torch.Tensor:
+        """The tensor that the conversions would make of the image."""
+        (width, height), channels = image.size, len(image.mode)
+        local.report[RAN, "conversion to a tensor"] += 1
+        if self._channels_last:
+            out = local.empty((height, width, channels), self._dtype)
+            out = image.render(out, True, self.raw).transpose(2, 0, 1)
+        else:
+            out = image.render(local.empty((channels, height, width), self._dtype), False, self.raw)
+        tensor = torch.from_numpy(out)
+        dtype = self.values.dtype
+        return self.as_sample(tensor if dtype in _IN_NUMPY else tensor.view(dtype))
+
+    def as_tensor(self, raw: np.ndarray) -> torch.Tensor:
+        """Looked-up values as the dtype that they stand for."""
+        return torch.from_numpy(raw.view(f"i{raw.itemsize}")).view(self.values.dtype)
+
+    def as_sample(self, tensor: torch.Tensor) -> Any:
+        """Gives a tensor the subclass that the conversions would have given it."""
+        kind = type(self._result)
+        return tensor if kind is torch.Tensor else tensor.as_subclass(kind)
+
+    def is_identity(self) -> bool:
+        return self.values.dtype == torch.uint8 and np.array_equal(self.raw, IDENTITY_TABLE)
+
+    def is_linear(self) -> bool:
+        """Whether averaging pixels before the conversions is as good as averaging after them."""
+        if self.values.dtype not in (torch.float32, torch.float64):
+            return False
+        gaps = np.diff(self.values.numpy())
+        return np.allclose(gaps, gaps[:, :1], rtol=1e-2, atol=0)
