@@ -16,7 +16,7 @@ from .epochs import state
 from .epochs.iterator import DeferredEpoch, ThreadIterator
 from .epochs.outflow import CountedIterator, Outflow
 from .epochs.sharding import install_samplers
-from .fetch.choice import choose_route
+from .fetch.route import choose_route
 from .integrations.accelerate import AccelerateHook, patch_accelerate
 from .integrations.base import ControlledLoader
 from .integrations.lightning import keep_cache_under_lightning, patch_lightning

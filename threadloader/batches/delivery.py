@@ -1,6 +1,5 @@
 """Brings finished batches into the form and onto the device that the user asked for."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +11,7 @@ from .cuda import CudaTransfer
 from .host import HostMemory
 from .pinned import PinnedMemory
 from .produced import Produced
-from .staging import ImageBuffer, Staging
+from .staging import Staging
 from .structure import map_leaves, moves_itself
 from .tensors import lay_out, move, with_type_of
 
@@ -56,7 +55,6 @@ class Delivery:
         self._host = HostMemory()
         self._pinned: PinnedMemory | None = None
         self._cuda: CudaTransfer | None = None
-        self._reserved: Staging | None = None  # see for_one_batch
         self._narrows = device is not None and device.type == "mps"
         self._has_narrowed = False
         if device is not None and device.type == "cuda":
@@ -70,37 +68,17 @@ class Delivery:
         """Whether it pays to call `send` one batch early."""
         return self._cuda is not None
 
-    def for_one_batch(self) -> "Delivery":
-        """Returns a copy on which a worker may reserve a batch: its memory is pinned now."""
-        twin = copy.copy(self)
-        twin._reserved = self.reserve()
-        return twin
-
-    def reserve_images(
-        self, shape: tuple[int, ...], dtype: torch.dtype, values: torch.Tensor | None
-    ) -> ImageBuffer:
-        """Reserves the images. `values` is their (C, 256) lookup table, if they share one."""
-        channels_last = self._memory_format is torch.channels_last
-        if self._pinned is None:
-            return ImageBuffer(self._host.take, shape, dtype, channels_last)
-        if self._cuda is None or dtype.itemsize == 1:
-            values = None
-        allocate = self._reserved.block if self._reserved else self._pinned.take
-        images = ImageBuffer(allocate, shape, dtype, channels_last, values)
-        images.array()  # now, so that no worker pins memory
-        return images
-
-    def scratch_images(self, shape: tuple[int, ...], dtype: torch.dtype) -> ImageBuffer:
-        """Reserves plain host memory, for images that a collate_fn is yet to work on."""
-        return ImageBuffer(self._host.take, shape, dtype, channels_last=False)
-
     def reserve(self) -> Staging:
-        if self._reserved:
-            return self._reserved
+        """Reserves one batch's memory, so that no worker pins any."""
         if self._pinned is None:
-            return Staging(self._host.take, self._memory_format)
-        # A GPU changes the layout faster than a worker.
-        return self._pinned.reserve(self._host.take, None if self._cuda else self._memory_format)
+            staging = Staging(self._host.take, self._memory_format)
+        else:  # A GPU changes the layout faster than a worker.
+            staging = self._pinned.reserve(
+                self._host.take, None if self._cuda else self._memory_format
+            )
+        staging.images_channels_last = self._memory_format is torch.channels_last
+        staging.sends_levels = self._cuda is not None
+        return staging
 
     def send(self, batch: Any) -> Callable[[], Any]:
         """Starts the transfer. Returns a function that gives the batch when the loop needs it."""

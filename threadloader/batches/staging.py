@@ -1,9 +1,7 @@
 """The host memory that workers fill for one batch. The training thread reserves it."""
 
 import math
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,52 +17,45 @@ from .tensors import is_strided, lay_out, strides_of, tensor_on, with_type_of
 Allocate = Callable[[int], torch.Tensor]  # so many bytes, as a uint8 tensor
 
 
-@dataclass(eq=False)
 class ImageBuffer:
-    """A batch of images, shape (N, C, H, W), that several workers fill."""
+    """A batch of images, shape (N, C, H, W), for the kernel to fill."""
 
-    allocate: Allocate
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    channels_last: bool
-    values: torch.Tensor | None = None  # a lookup table; with it, workers write uint8 levels
+    def __init__(
+        self,
+        allocate: Allocate,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        channels_last: bool,
+        values: torch.Tensor | None = None,
+    ) -> None:
+        """With `values`, a lookup table of shape (C, 256), it holds uint8 levels."""
+        self._allocate, self._shape, self._dtype = allocate, shape, dtype
+        self._channels_last, self._values = channels_last, values
+        self.holds_levels = values is not None
+        self._tensor, self.array = self._make(shape[0])  # the array has unsigned integers
 
-    def __post_init__(self) -> None:
-        self.holds_levels = self.values is not None
-        self._lock = threading.Lock()
-        self._made: tuple[torch.Tensor, np.ndarray] | None = None
-
-    def array(self) -> np.ndarray:
-        """Returns the memory for workers to write, as unsigned integers of the dtype's width."""
-        return self._views()[1]
-
-    def result(self, rows: list[int] | None = None) -> Any:
-        """Returns the filled images for `Delivery.send`: all of them, or only `rows`."""
-        tensor, array = self._views()
-        if rows is not None:
-            tensor, kept = self._make(len(rows))
-            for position, row in enumerate(rows):
-                kept[position] = array[row]
-        return tensor if self.values is None else Levels(tensor, self.values, self.channels_last)
-
-    def _views(self) -> tuple[torch.Tensor, np.ndarray]:
-        # Memory is taken at first use, so that a batch that only queues need hold none.
-        with self._lock:
-            if self._made is None:
-                self._made = self._make(self.shape[0])
-            return self._made
+    def result(self, count: int) -> Any:
+        """Returns the first `count` images, for `Delivery.send`."""
+        tensor = self._tensor
+        if count < len(self.array):
+            tensor, kept = self._make(count)
+            kept[:] = self.array[:count]
+        return tensor if self._values is None else Levels(tensor, self._values, self._channels_last)
 
     def _make(self, count: int) -> tuple[torch.Tensor, np.ndarray]:
-        dtype = torch.uint8 if self.holds_levels else self.dtype
-        shape, width = (count, *self.shape[1:]), dtype.itemsize
-        strides = strides_of(shape, (0, 2, 3, 1) if self.channels_last else (0, 1, 2, 3))
-        block = self.allocate(math.prod(shape) * width)
+        dtype = torch.uint8 if self.holds_levels else self._dtype
+        shape, width = (count, *self._shape[1:]), dtype.itemsize
+        strides = strides_of(shape, (0, 2, 3, 1) if self._channels_last else (0, 1, 2, 3))
+        block = self._allocate(math.prod(shape) * width)
         array = np.ndarray(shape, f"u{width}", block.numpy(), 0, [step * width for step in strides])
         return tensor_on(block, dtype, shape, strides), array
 
 
 class Staging:
-    """Memory for a batch of unknown shape, which one worker collates."""
+    """Memory for a batch of unknown shape, which one worker makes."""
+
+    images_channels_last = False
+    sends_levels = False  # whether the device looks up the values of images
 
     def __init__(
         self, allocate: Allocate, memory_format: torch.memory_format | None = None
@@ -89,6 +80,24 @@ class Staging:
         """Returns a tensor for the worker to fill."""
         block = self.block(math.prod(shape) * dtype.itemsize)
         return tensor_on(block, dtype, shape, ())
+
+    def stack(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Returns the tensor that default_collate would stack into."""
+        storage = self.storage(math.prod(shape) * dtype.itemsize)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
+
+    def images(
+        self, shape: tuple[int, ...], dtype: torch.dtype, values: torch.Tensor | None
+    ) -> ImageBuffer:
+        """`values` is the images' lookup table, if they share one."""
+        values = values if self.sends_levels and dtype.itemsize > 1 else None
+        return ImageBuffer(self.block, shape, dtype, self.images_channels_last, values)
+
+    def scratch_images(
+        self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool
+    ) -> ImageBuffer:
+        """Plain host memory, for images that a collate_fn is yet to work on."""
+        return ImageBuffer(self._allocate, shape, dtype, channels_last)
 
     def block(self, size: int) -> torch.Tensor:
         """Returns at least `size` bytes."""
@@ -120,14 +129,19 @@ class Staging:
         return with_type_of(tensor, tensor.clone())
 
 
-def collate_into(staging: Staging | None, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+def collate_into(
+    staging: Staging | None,
+    collate_fn: Callable[[Any], Any],
+    samples: Any,
+    is_default: bool = False,
+) -> Any:
     """Calls `collate_fn`. With `staging`, the result is for `Delivery.send` on another thread, and
     shares no host memory with the dataset."""
     # A collate_fn takes no output argument, but asks torch for shared memory in a worker.
     outer, current.new_storage = current.new_storage, staging.storage if staging else None
     try:
         batch = collate_fn(samples)
-        if staging and (collate_fn is not default_collate or staging.wants_copy):
+        if staging and (not (is_default or collate_fn is default_collate) or staging.wants_copy):
             batch = staging.unshare(batch)
         return mark_produced(batch) if staging else batch
     finally:

@@ -1,1 +1,1 @@
-"""The memory behind `cache=`: its size, its index, and what it admits. `vision/` fills it."""
+"""All that is behind `cache=`: its size, its store, and how files and pixels get in and out."""

@@ -1,67 +1,44 @@
 """Serves and fills the cache for whole batches, whose transform is known before a file is read."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..images import decoding
-from ..images.image import DeferredImage, open_image
-from ..images.kernel import Progress, Source
+from ..images import decoding, kernel
+from ..images.draws import KernelDraws
+from ..images.image import DeferredImage
+from ..images.kernel import Progress
 from ..images.local import HITS, SPARED, local
-from ..images.pipeline import Branch, Convert, Move, Stage, run
-from ..images.program import Opcode, decode
+from ..images.plan import Instructions
+from ..images.program import Opcode, opcodes_in
 from .cache import Cache
 from .files import Files, Miss, find_or_read, keep_bytes
 
-_DRAWING = (Opcode.FLIP, Opcode.RANDOM_CROP, Opcode.RANDOM_AREA)
-_RESIZING = (Opcode.RESIZE, Opcode.RESIZE_SHORT)
+_PADDING = {Opcode.PAD, Opcode.PAD_TO}
 
 
 class Decoded(NamedTuple):
-    """A file's pixels, upright if that was asked for."""
+    """A file's pixels."""
 
     pixels: np.ndarray  # (H, W, 3), or (H, W, 1) for three equal channels
     is_after_head: bool
 
 
-class FixedHead:
-    """The leading stages of a transform that draw nothing, and so always give the same pixels."""
-
-    def __init__(self, stages: Sequence[Stage], options: decoding.Options) -> None:
-        self.stages, self.options = list(takewhile(_is_fixed, stages)), options
-        self.program = b"".join(each for stage in self.stages for each in _program_of(stage))
-        self.key = hash((self.program, options))
-        # A reduced decode depends on the first resize, so that must be in the head for any file.
-        self.allows_pixels = not options.reduced_decode or not any(
-            isinstance(stage, Branch) or _has(stage, _RESIZING)
-            for stage in stages[len(self.stages) :]
-        )
-        self.keeps_grey = not any(_has(stage, (Opcode.PAD,)) for stage in self.stages)
-
-
-def _program_of(stage: Stage) -> list[bytes]:
-    return stage.program() if isinstance(stage, Move) else []
-
-
-def _has(stage: Stage, codes: Sequence[Opcode]) -> bool:
-    return any(decode(instruction)[0] in codes for instruction in _program_of(stage))
-
-
-def _is_fixed(stage: Stage) -> bool:
-    return isinstance(stage, Move | Convert) and not _has(stage, _DRAWING)
-
-
 def cached_sources(
-    cache: Cache, head: FixedHead, files: Files, paths: Sequence[str], progress: Progress
-) -> Iterator[Source | Decoded | Exception]:
+    cache: Cache,
+    head: bytes,
+    files: Files,
+    paths: Sequence[str],
+    decode: Callable[[bytes], DeferredImage],
+) -> Iterator[str | bytes | Decoded | Exception]:
     """Yields for each path its pixels, its bytes, the path itself if the cache has no part in it,
-    or the error of a download."""
-    keys, start = [hash((path, head.key)) for path in paths], perf_counter()
+    or the error of a download. `head` is a plan's, whose result the cache may hold."""
+    keys, progress = [hash((path, head, decode)) for path in paths], kernel.progress()
+    start = perf_counter()
     wanted = paths
     if cache.is_full:
         wanted = [path for path, key in zip(paths, keys, strict=True) if cache.has(key)]
@@ -78,12 +55,10 @@ def cached_sources(
         if found is None:
             yield path
         elif isinstance(found, Miss):
-            source: Source | Decoded = found.data
-            start = perf_counter()
-            with suppress(Exception):  # the writer meets it again, and names the sample
-                source = _admit(cache, key, head, found)
+            source: bytes | Decoded = found.data
+            with suppress(Exception):  # the fetcher meets it again, and names the sample
+                source = _admit(cache, key, head, found, decode(found.data))
             progress[Progress.READ] += found.seconds
-            progress[Progress.DECODE] += perf_counter() - start
             yield source
         elif found.data.ndim == 1:
             report[HITS] += 1
@@ -94,29 +69,29 @@ def cached_sources(
             yield Decoded(found.data, found.head_length > 0)
 
 
-def _admit(cache: Cache, key: int, head: FixedHead, miss: Miss) -> Source | Decoded:
+def _admit(
+    cache: Cache, key: int, head: bytes, miss: Miss, image: DeferredImage
+) -> bytes | Decoded:
     """Keeps the best form of the file that there is room for, and returns the best one at hand."""
-    image: Any = open_image(miss.data, head.options)
-    if type(image) is DeferredImage:
-        is_grey, at_hand = decoding.channels(miss.data) == 1, miss.data
+    at_hand, _ = image.flatten()
+    if type(at_hand) is bytes:
+        is_grey = decoding.channels(at_hand) == 1
     else:
-        pixels = np.asarray(image)
-        image, is_grey = DeferredImage.of_pixels(pixels), _is_grey(pixels)
-        at_hand = Decoded(pixels, False)  # type: ignore[assignment]
-    channels = 1 if is_grey and head.keeps_grey else 3
+        is_grey, at_hand = at_hand.ndim == 2 or _is_grey(at_hand), Decoded(at_hand, False)
+    channels = 1 if is_grey and _PADDING.isdisjoint(opcodes_in(head)) else 3
 
     def size_of(form: DeferredImage) -> int:
         return math.prod(form.size) * channels
 
-    forms: list[DeferredImage] = [run(head.stages, image)] if head.allows_pixels else []
-    if forms and size_of(image) < size_of(forms[0]) and not head.options.reduced_decode:
+    forms = [Instructions(head, False)(image, KernelDraws(None))]
+    if size_of(image) < size_of(forms[0]):
         forms.append(image)
     sizes = [size_of(form) for form in forms]
-    if not forms or cache.bytes_save_more(len(miss.data), sizes[-1]):
+    if cache.bytes_save_more(len(miss.data), sizes[-1]):
         sizes.append(len(miss.data))
     if (choice := cache.choose(sizes)) < len(forms):
         form, is_after_head = forms[choice], choice == 0
-        label = miss.label._replace(head_length=len(head.program) * is_after_head)
+        label = miss.label._replace(head_length=len(head) * is_after_head)
         shape = form.height, form.width, channels
         kept = cache.add(key, label, shape, lambda out: form.render(out, True))
         if kept is not None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_128_digest as digest_of
@@ -85,6 +85,7 @@ def read_through_cache(path: str, files: Files = DISK) -> bytes | None:
 
     None if there is no cache, or the caller has to read the file itself.
     """
+    cache: Any
     cache, key = local.cache, hash((path, "bytes"))
     if cache is None or cache.is_full and not cache.has(key):
         return None

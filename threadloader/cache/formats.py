@@ -10,16 +10,16 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from ..images import pending
-from ..images.hooks.diverting import NONE, add_shortcut
+from ..images.hooks.diverting import add_shortcut
+from ..images.hooks.files import DEPTHS, load_by_pillow
 from ..images.image import DeferredImage
-from ..images.local import DECODE_SECONDS, DECODED, PIXEL_BYTES, deferring, local
+from ..images.local import DECODED, deferring, local
 from ..isolation.patching import once
 from .cache import Cache
 from .pixels import OpenedFile
@@ -30,9 +30,6 @@ FRAMED_FORMATS = {
     "WEBP": ("WebPImagePlugin", "WebPImageFile", "get_next"),
     "AVIF": ("AvifImagePlugin", "AvifImageFile", "get_frame"),
 }
-# The modes whose raw form holds all of their pixels, with the bytes that one takes.
-_DEPTHS = {"1": 1, "L": 1, "P": 1, "LA": 2, "I;16": 2, "I;16B": 2, "RGB": 3}
-_DEPTHS |= dict.fromkeys(("RGBA", "CMYK", "I", "F"), 4)
 _NO_DECODER = "threadloader"
 
 _Load = Callable[[Any], Any]
@@ -52,24 +49,17 @@ class _NoDecoder:
         return -1, 0
 
 
-def load_by_pillow(file: Any, name: str, load: _Load = ImageFile.ImageFile.load) -> Any:
-    """Stands for `load(file)` of a file that has tiles. `name` is what explain() calls it."""
-    cache, report = local.cache, local.report
-    opened = _opened(file) if cache and file.format in TILED_FORMATS else None
-    entry = opened.find(cache) if cache and opened else None
-    if opened and entry:
+def load(cache: Cache, file: Any, decode: _Load) -> Any:
+    """Stands for `decode(file)` of a file that has tiles."""
+    opened = _opened(file) if file.format in TILED_FORMATS else None
+    if opened and (entry := opened.find(cache)):
         opened.count_hit()
         return _load_from(file, entry.data)
-    report[DECODED, f"Pillow ({name})"] += 1
-    start = perf_counter()
-    with deferring(False):
-        access = load(file)
-        report[DECODE_SECONDS] += perf_counter() - start  # type: ignore[assignment]
-        report[PIXEL_BYTES] += _DEPTHS.get(file.mode, 4) * file.width * file.height
-        # A file that Pillow has mapped into memory was never decoded.
-        if cache and opened and not (cache.is_full or file.readonly) and file.mode in _DEPTHS:
-            _keep(cache, opened, file.tobytes())
-    return NONE if access is None else access
+    access = decode(file)
+    # A file that Pillow has mapped into memory was never decoded.
+    if opened and not (cache.is_full or file.readonly) and file.mode in DEPTHS:
+        _keep(cache, opened, file.tobytes())
+    return access
 
 
 def _opened(file: Any) -> OpenedFile | None:
@@ -103,11 +93,10 @@ def _keep(cache: Cache, opened: OpenedFile, data: bytes) -> None:
 def _load_from(file: Any, raw: np.ndarray) -> Any:
     _, extents, offset, _ = file.tile[0]
     file.tile = [getattr(ImageFile, "_Tile", lambda *each: each)(_NO_DECODER, extents, offset, ())]
-    with deferring(False):
-        access = ImageFile.ImageFile.load(file)
-        if file.mode not in pending.MODES or file.palette:
-            file.frombytes(raw.data)
-            return access
+    access = ImageFile.ImageFile.load(file)
+    if file.mode not in pending.MODES or file.palette:
+        file.frombytes(raw.data)
+        return access
     shape = (file.height, file.width, 3)[: 2 + (file.mode == "RGB")]
     pending.note_source(raw.size)
     # A copy, or an image that the dataset keeps would keep the whole cache alive.
@@ -148,6 +137,7 @@ class _CachedDecoder:
 
 
 def _load_frame(file: Any) -> Any:
+    cache: Any
     cache, decoder = local.cache, vars(file).get("_decoder")
     if not (cache and decoder and (opened := _opened(file))):
         return None

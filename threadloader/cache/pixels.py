@@ -13,7 +13,8 @@ import numpy as np
 
 from ..images import decoding, kernel
 from ..images.local import BY_KERNEL, HITS, SPARED, local
-from ..images.program import INSTRUCTION_BYTES, Opcode, Size, decode
+from ..images.program import INSTRUCTION_BYTES, Opcode, decode
+from ..transforms.operations import Size
 from .cache import Cache
 from .files import digest_of
 from .store import Entry, Label, Shape
@@ -29,7 +30,7 @@ class OpenedFile:
         latest, path, self._is_hit = local.latest_read
         if latest is not data:
             raw = stream.raw if type(stream) is io.BufferedReader else stream
-            path, self._is_hit = raw.name if type(raw) is io.FileIO else None, False
+            path, self._is_hit = raw.name if type(raw) is io.FileIO else stream, False
         self._digest, self._file_bytes, self._is_spared = (
             digest_of(data, settings),
             len(data),
@@ -78,7 +79,8 @@ class OpenedJpeg(OpenedFile):
         self, data: bytes, program: bytes, options: kernel.Options
     ) -> tuple[kernel.Source, bytes]:
         """Returns cached pixels and the rest of the program, or else its arguments unchanged."""
-        if (cache := local.cache) is None:
+        cache: Any = local.cache
+        if cache is None:
             return data, program
         if entry := self.find(cache):
             if hash(program[: entry.head_length]) == entry.head:
@@ -94,12 +96,9 @@ class OpenedJpeg(OpenedFile):
             return data, program
 
         def write(out: np.ndarray) -> None:
-            if failed := kernel.render(
-                (data,), (head,), out[None], True, kernel.IDENTITY_TABLE, options
-            ):
-                raise failed[0][1]
+            kernel.render((data,), (head,), out, True, kernel.IDENTITY_TABLE, options)
 
-        pixels = self.keep(cache, (height, width, decoding.channels(data)), write, head)
+        pixels = self.keep(cache, (height, width, decoding.channels(memoryview(data))), write, head)
         return (data, program) if pixels is None else (pixels, program[len(head) :])
 
 

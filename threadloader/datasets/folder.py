@@ -7,7 +7,9 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ..cache.files import read_through_cache
-from ..images import decoding
+from ..images import decoding, pending
+from ..images.local import local
+from ..images.opening import open_image
 from .listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .samples import Sample, Samples
 from .storage import Storage, is_url
@@ -101,7 +103,11 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
                 data = download(self._storage, path)
             else:
                 data = read_through_cache(os.fsdecode(path)) or decoding.read(path, name)
-            image = decoding.decode(data, name, self.exif_orientation)
+            if self.reduced_decode and local.defers:
+                options = decoding.Options(self.exif_orientation, reduced_decode=True)
+                image = pending.as_pil(open_image(data, options, name))
+            else:
+                image = decoding.decode(data, name, self.exif_orientation)
         else:
             image = self.loader(path)
         if self.transform is not None:

@@ -1,7 +1,7 @@
-"""The units of work. A job is one batch; its parts may run on different threads."""
+"""The unit of work: one batch, or the start of an epoch, for one worker."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from ..isolation.gate import Interrupted
 from .scheduler import run_queue_seconds
 
-_SAMPLING_SECONDS = 0.01  # between the parts whose wait for a core is looked up, which takes 50 µs
+_SAMPLING_SECONDS = 0.01  # between the jobs whose wait for a core is looked up, which takes 50 µs
 _next_sample = [0.0]
 
 
@@ -19,7 +19,7 @@ class Worker(Protocol):
     activity: Callable[[], str]  # says what it is working on, to any thread
 
     def stop(self) -> None:
-        """Tells it, from any thread, to leave its part at the next sample."""
+        """Tells it, from any thread, to leave its job at the next sample."""
 
     def on_this_thread(self) -> AbstractContextManager[Any]: ...
 
@@ -27,13 +27,8 @@ class Worker(Protocol):
         """Drops its state, on its own thread where that still exists."""
 
 
-class Part(NamedTuple):
-    run: Callable[[Any], Any]  # is given the Worker
-    worker: int | None = None  # None: whichever is free first
-
-
 class Times(NamedTuple):
-    """Seconds spent in parts."""
+    """Seconds spent in jobs."""
 
     busy: float = 0.0
     cpu: float = 0.0
@@ -45,40 +40,34 @@ class Times(NamedTuple):
 
 
 class Job:
-    """Some parts, with their results, errors and times."""
+    """A call on one worker, with its result or error and its times."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = list(parts)
-        self.results: list[Any] = [None] * len(parts)
-        self.errors: list[BaseException | None] = [None] * len(parts)
-        self.unfinished = len(parts)
+    def __init__(self, call: Callable[[Any], Any] | None, worker: int) -> None:
+        """`call` is given the Worker. A job without one is done from the start."""
+        self.call, self.worker = call, worker
+        self.is_done = call is None
+        self.result: Any = None
+        self.error: BaseException | None = None
         self.times = Times()
 
-    @property
-    def error(self) -> BaseException | None:
-        """The error of the earliest part, so that it does not depend on timing."""
-        return next((error for error in self.errors if error is not None), None)
-
-    def run(self, part: int, worker: Worker, catch: type[BaseException]) -> Times:
-        """Runs one part, and returns its times for `record`."""
+    def run(self, worker: Worker, catch: type[BaseException]) -> None:
+        """Makes the call. Whoever runs it sets `is_done`."""
+        call, self.call = self.call, None
+        assert call is not None
         wall, cpu, queued = perf_counter(), thread_time(), None
         if wall >= _next_sample[0]:
             _next_sample[0], queued = wall + _SAMPLING_SECONDS, run_queue_seconds()
         try:
-            self.results[part] = self.parts[part].run(worker)
+            self.result = call(worker)
         except catch as error:
             # Nobody reads that traceback, and it would hold the batch in a cycle.
-            self.errors[part] = Interrupted() if isinstance(error, Interrupted) else error
+            self.error = Interrupted() if isinstance(error, Interrupted) else error
         if queued is None:
-            return Times(perf_counter() - wall, thread_time() - cpu)
-        queued, busy = run_queue_seconds() - queued, perf_counter() - wall
-        return Times(busy, thread_time() - cpu, busy, queued)
+            self.times = Times(perf_counter() - wall, thread_time() - cpu)
+        else:
+            queued, busy = run_queue_seconds() - queued, perf_counter() - wall
+            self.times = Times(busy, thread_time() - cpu, busy, queued)
 
     def run_here(self, worker: Worker) -> None:
-        for part in range(len(self.parts)):
-            self.record(self.run(part, worker, Exception))
-        self.parts = []
-
-    def record(self, times: Times) -> None:
-        self.times = self.times.plus(times)
-        self.unfinished -= 1
+        self.run(worker, Exception)
+        self.is_done = True

@@ -18,42 +18,37 @@ from contextlib import suppress
 from functools import cache
 from itertools import count
 from queue import Empty, SimpleQueue
-from time import monotonic
-from typing import NamedTuple
+from time import monotonic, process_time
 
 from ..isolation.gate import Crew, Interrupted, register_fork_hooks
 from . import shutdown
 from .interrupts import run_uninterrupted
 from .jobs import Job, Worker
-from .pacing import ON_DEMAND
 
 # How long idle threads stay after an error. A caller that carries on gets the same threads,
 # which matters to a sqlite connection; one that gives up is not left with them.
 _LINGER_SECONDS = 0.5
-# A part that keeps the loop waiting for this long, beyond several usual parts, is taken to be
-# blocked. It may be waiting for a worker that the pace holds back, so the pace gives way.
-_STALL_SECONDS, _STALL_PARTS = 0.2, 8
-# At ON_DEMAND a wait goes on for this long while there is work. Changing threads for every small
+_SLICE_SECONDS = 0.2
+# On demand, a wait goes on for this long while there is work. Changing threads for every small
 # batch would cost a fifth of the time, in wake-ups and cold caches.
 _BURST_SECONDS = 0.025
-# A loop that has not asked for a batch for this long gets its prefetching back at ON_DEMAND.
-_ABSENCE_SECONDS = 0.25
+# It ends when the process has left this share of a core idle for so long, since the worker is then
+# waiting for storage or for another worker. One that spins instead is given more time.
+_IDLE_SHARE, _IDLE_SECONDS, _STALL_SECONDS = 0.5, 0.01, 1.0
+_ABSENCE_SECONDS = 0.25  # after which a loop that asks for no batch gets its prefetching back
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-class _Task(NamedTuple):
-    turn: int  # counts all submitted parts
-    job: Job
-    part: int
-
-
 class Pool:
-    """One thread per worker. Parts for one worker run in the order in which they were submitted."""
+    """One thread per worker, which runs its jobs in the order in which they were submitted.
+
+    While `on_demand` holds, only one job runs at a time, and only while the loop waits.
+    """
 
     def __init__(self, workers: Sequence[Worker], crew: Crew | None = None) -> None:
         self.workers, self.crew = workers, crew or Crew()
-        self.stopped = self._joined = False
+        self.stopped = self._joined = self.on_demand = False
         self._pid = os.getpid()
         # Reentrant, since the garbage collector may call stop() on a thread that holds it.
         self._lock = threading.RLock()
@@ -61,17 +56,14 @@ class Pool:
         self._progress: SimpleQueue[object] = SimpleQueue()
         self._wakeups: list[SimpleQueue[object]] = [SimpleQueue() for _ in workers]
         self._owner: list[weakref.ref[object]] = []
-        self._own: list[deque[_Task]] = [deque() for _ in workers]
-        self._shared: deque[_Task] = deque()
-        self._turns = count()
+        self._own: list[deque[tuple[int, Job]]] = [deque() for _ in workers]
+        self._numbers = count()  # of the jobs, in the order of their submission
         self._threads: dict[int, threading.Thread] = {}  # each worker's latest
         self._serving: set[int] = set()  # the workers whose thread will look for more work
         self._idle: set[int] = set()  # those that sleep, and have not been woken yet
         self._running: dict[int, Job] = {}
         self._awaited: Callable[[], object] | None = None
-        self._pace = len(workers)
-        self._stalled: set[int] = set()
-        self._last_part_cpu = self._burst_end = 0.0
+        self._burst_end = 0.0
         self._last_worker = 0
         self._last_demand = monotonic()
         self._winding_down = False
@@ -89,13 +81,11 @@ class Pool:
 
     def submit(self, job: Job) -> None:
         self._require_usable()
-        if not job.parts:
+        if job.is_done:
             return
         self._start_threads()
         with self._lock:
-            for number, part in enumerate(job.parts):
-                queue = self._shared if part.worker is None else self._own[part.worker]
-                queue.append(_Task(next(self._turns), job, number))
+            self._own[job.worker].append((next(self._numbers), job))
             self._wake()
 
     def wait(self, ready: Callable[[], object], seconds: float | None) -> bool:
@@ -119,48 +109,48 @@ class Pool:
 
     def _note_demand(self) -> None:
         was_absent, self._last_demand = self._loop_is_absent(), monotonic()
-        if was_absent and self._pace == ON_DEMAND:
+        if was_absent and self.on_demand:
             self._wake_all()  # to watch for the next absence
 
     def _loop_is_absent(self) -> bool:
         return self._awaited is None and monotonic() - self._last_demand > _ABSENCE_SECONDS
 
     def _runs_on_demand(self) -> bool:
-        return self._pace == ON_DEMAND and not self._loop_is_absent()
+        return self.on_demand and not self._loop_is_absent()
 
     def _wait_for(self, ready: Callable[[], object], limit: float) -> bool:
-        start, waited = monotonic(), 0.0
-        patience = min(_STALL_SECONDS + _STALL_PARTS * self._last_part_cpu, limit / 2)
+        start = monotonic()
+        waited, looked, cpu = 0.0, 0.0, process_time() if self.on_demand else 0.0
         while True:
             with self._lock:
                 if self.stopped or self._wait_is_over():
                     return True
                 if waited >= limit:
                     return bool(ready())
-                if waited >= patience and self._pace < len(self.workers):
-                    self._stalled = set(self._running)
+                if self.on_demand and waited - looked >= _IDLE_SECONDS:
+                    used, cpu = process_time() - cpu, process_time()
+                    is_busy = used > _IDLE_SHARE * (waited - looked)
+                    self.on_demand = is_busy and waited < min(_STALL_SECONDS, limit / 2)
+                    looked = waited
                 self._wake()
             # In slices, also since Python misses a Ctrl-C that comes just as a wait begins.
             self.crew.raise_failure()
-            _sleep_on(self._progress, min(_STALL_SECONDS, limit - waited))
+            seconds = _IDLE_SECONDS if self.on_demand else _SLICE_SECONDS
+            _sleep_on(self._progress, min(seconds, limit - waited))
             waited = monotonic() - start
 
     def _wait_is_over(self) -> bool:
         if (awaited := self._awaited) is None or not awaited():
             return False
-        if self._pace != ON_DEMAND or monotonic() >= self._burst_end:
+        if not self.on_demand or monotonic() >= self._burst_end:
             return True
-        return not (self._running or self._shared or any(self._own))
+        return not (self._running or any(self._own))
 
-    def set_pace(self, pace: int) -> None:
-        """Sets how many workers may run at once, or ON_DEMAND."""
-        if pace != self._pace:
+    def set_on_demand(self, on_demand: bool) -> None:
+        if on_demand != self.on_demand:
             with self._lock:
-                self._pace = pace
-                if pace == ON_DEMAND:
-                    self._last_demand = monotonic()
-                    self._wake_all()  # to watch for an absence
-                self._wake()
+                self.on_demand, self._last_demand = on_demand, monotonic()
+                self._wake_all()  # to start, or to watch for an absence
 
     def end_threads_when_idle(self) -> None:
         """Lets the threads end once they are idle. More work starts them again."""
@@ -202,9 +192,7 @@ class Pool:
     def report(self, job: Job) -> str:
         """Says what the workers that hold up `job` are doing, with their stacks."""
         running, threads, frames = self._running.copy(), self._threads.copy(), sys._current_frames()
-        wanted = {part.worker for part in job.parts}
-        culprits = [n for n in running if running[n] is job or n in wanted]
-        culprits = list(running) if self.crew.turns else culprits or list(running)
+        culprits = [job.worker] if job.worker in running and not self.crew.turns else list(running)
         lines = []
         for number in sorted(culprits):
             frame = frames.get(threads[number].ident or 0)
@@ -238,7 +226,7 @@ class Pool:
 
     def _wake(self) -> None:
         for number in self._candidates():
-            if number in self._idle and (self._own[number] or self._shared):
+            if number in self._idle and self._own[number]:
                 self._wakeups[number].put(None)
                 self._idle.discard(number)
 
@@ -247,23 +235,15 @@ class Pool:
             wakeup.put(None)
 
     def _candidates(self) -> Sequence[int]:
-        """Returns the workers that the pace allows to start a part now."""
-        if self._pace >= len(self.workers) or self._stalled:
+        """Returns the workers that may start a job now."""
+        if not self._runs_on_demand():
             return range(len(self.workers))
-        if self._runs_on_demand():
-            if (awaited := self._awaited) is None or self._wait_is_over():
-                return ()
-            if awaited() and self._own[self._last_worker] and not self._running:
-                return [self._last_worker]  # which is awake
-        limit = max(self._pace, 1)
-        if len(self._running) >= limit:
+        if self._running or (awaited := self._awaited) is None or self._wait_is_over():
             return ()
-        heads = [
-            (queue[0].turn, number)
-            for number, own in enumerate(self._own)
-            if number not in self._running and (queue := own or self._shared)
-        ]
-        return [number for _, number in sorted(heads)[: limit - len(self._running)]]
+        if awaited() and self._own[self._last_worker]:
+            return [self._last_worker]  # which is awake
+        heads = [(own[0][0], number) for number, own in enumerate(self._own) if own]
+        return [min(heads)[1]] if heads else ()
 
     def _serve(self, number: int) -> None:
         worker = self.workers[number]
@@ -271,28 +251,25 @@ class Pool:
             while self._run_next(number):
                 pass
             if self.stopped:
-                for queue in (self._own[number], self._shared):
-                    queue.clear()
+                self._own[number].clear()
                 worker.release()
 
     def _run_next(self, number: int) -> bool:
-        if (task := self._claim(number)) is None:
+        if (job := self._claim(number)) is None:
             return False
-        times = task.job.run(task.part, self.workers[number], BaseException)
+        job.run(self.workers[number], BaseException)
         with self._lock:
             del self._running[number]
-            self._stalled.discard(number)
-            self._last_part_cpu, self._last_worker = times.cpu, number
-            task.job.record(times)
-            if not task.job.unfinished and self._wait_is_over():
+            job.is_done, self._last_worker = True, number
+            del job  # were this the batch's last holder, freeing it later could call the device
+            if self._wait_is_over():
                 self._progress.put(None)
-            del task  # were this the batch's last holder, freeing it here could call the device
-            if self._pace < len(self.workers):
+            if self.on_demand:
                 self._wake()
         return True
 
-    def _claim(self, number: int) -> _Task | None:
-        """Waits for a part. None tells the thread to end."""
+    def _claim(self, number: int) -> Job | None:
+        """Waits for a job. None tells the thread to end."""
         woken = True
         while True:
             if self._owner and self._owner[number]() is None:
@@ -300,10 +277,10 @@ class Pool:
             with self._lock:
                 self._idle.discard(number)
                 watches = self._runs_on_demand()  # for the loop's absence
-                queue = self._own[number] or self._shared
+                queue = self._own[number]
                 if not self.stopped and queue and number in self._candidates():
-                    self._running[number] = queue[0].job
-                    return queue.popleft()
+                    self._running[number] = queue.popleft()[1]
+                    return self._running[number]
                 if self.stopped or (self._winding_down and not woken):
                     self._serving.discard(number)
                     return None
@@ -328,7 +305,7 @@ class InlinePool(Pool):
     def submit(self, job: Job) -> None:
         self._require_usable()
         (worker,) = self.workers
-        if job.parts:
+        if not job.is_done:
             with worker.on_this_thread():
                 job.run_here(worker)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ..cache.sizes import format_size
 from .jobs import Job, Times
-from .pacing import ON_DEMAND
 
 _KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
 
@@ -96,7 +95,6 @@ class Counters:
     workers: Times = field(default_factory=Times)
     cache_hits: int = 0
     turns: str | None = None
-    kernel_seconds: float = 0.0  # the part of `workers.busy` that deferred images took
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
     images: Counter[tuple[str, str]] = field(default_factory=Counter)  # of the latest epoch alone
@@ -109,16 +107,16 @@ class Counters:
         for stage, seconds in stages.items():
             self.stages[stage] += seconds
 
-    def summarise(self, workers: int, pace: int, cpus: int, cache_bytes: int = 0) -> Stats:
-        bound_by = self._bound_by(workers, pace, cpus) if self.batches else None
+    def summarise(self, workers: int, on_demand: bool, cpus: int, cache_bytes: int = 0) -> Stats:
+        bound_by = self._bound_by(workers, on_demand, cpus) if self.batches else None
         verdict = _VERDICTS[bound_by] if self.batches else "No batch has been loaded yet."
         if bound_by not in (None, "transfer") and self.batches_in_loop > self.batches / 2:
             bound_by, verdict = "decoding", _IN_LOOP
         elif bound_by == "decoding" and self._wait_for_cores():
             verdict = _NO_CORE
-        elif pace < workers and not self.turns:
-            how = "one runs, while the loop waits" if pace == ON_DEMAND else f"{pace} may run"
-            verdict += f" Of the {workers} workers only {how}, since that measured fastest."
+        elif on_demand and not self.turns:
+            verdict += f" Of the {workers} workers only one runs, while the loop waits, "
+            verdict += "since that measured fastest."
         use = (
             min(self.workers.busy / (self.seconds * max(workers, 1)), 1.0) if self.seconds else 0.0
         )
@@ -127,7 +125,7 @@ class Counters:
         cache = cache_bytes, self.cache_hits
         return Stats(*totals, workers, use, stages, skipped, bound_by, verdict, *cache, self.turns)
 
-    def _bound_by(self, workers: int, pace: int, cpus: int) -> str | None:
+    def _bound_by(self, workers: int, on_demand: bool, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:
             return None
         if self.turns:
@@ -139,7 +137,7 @@ class Counters:
         busy, computes = self.workers.busy, self._runnable() >= 0.7 * self.workers.busy
         if "read" in self.stages:
             return "storage" if self.stages["read"] > busy / 2 and not computes else "decoding"
-        if pace < workers and cpus > 1:
+        if on_demand and cpus > 1:
             return "gil"
         if computes:
             return "decoding"

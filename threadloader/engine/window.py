@@ -22,7 +22,7 @@ class Window(Generic[J]):
         self._pool = pool
         self._in_order = in_order
         self._timeout = timeout
-        self._jobs: deque[tuple[J, int]] = deque()
+        self._jobs: deque[J] = deque()
         self._load = [0] * len(pool.workers)
         self._turns = deque(range(len(pool.workers)))
         self._turns.rotate(-first_worker)
@@ -46,7 +46,7 @@ class Window(Generic[J]):
         worker = self._turns[0]
         self._turns.rotate(-1)
         self._pool.submit(job)
-        self._jobs.append((job, worker))
+        self._jobs.append(job)
         self._load[worker] += 1
 
     def retire(self, worker: int) -> None:
@@ -56,8 +56,8 @@ class Window(Generic[J]):
 
     def ready(self) -> J | None:
         """Returns the job to deliver next, if it has finished."""
-        for job, _ in self._jobs:
-            if not job.unfinished:
+        for job in self._jobs:
+            if job.is_done:
                 return job
             if self._in_order:
                 break
@@ -67,27 +67,21 @@ class Window(Generic[J]):
         """Waits for the job to deliver next, and leaves it in the window. None if it is empty."""
         if not self._jobs:
             return None
-        self._wait(self.ready, self._jobs[0][0])
+        self._wait(self.ready, self._jobs[0])
         return self.ready()
 
-    def wait_briefly(self, seconds: float) -> None:
-        """Sleeps until the job to deliver next has finished, but for at most `seconds`."""
-        if self._jobs:
-            self._pool.wait(self.ready, seconds)
-
     def remove(self, job: J) -> None:
-        entry = next(entry for entry in self._jobs if entry[0] is job)
-        self._jobs.remove(entry)
-        self._load[entry[1]] -= 1
+        self._jobs.remove(job)
+        self._load[job.worker] -= 1
 
     def drain(self) -> None:
         """Lets what was submitted run to its end, and drops it."""
         while self._jobs:
-            self.finish(self._jobs[0][0])
+            self.finish(self._jobs[0])
             self._jobs.popleft()
 
     def finish(self, job: Job) -> None:
-        self._wait(lambda: not job.unfinished, job)
+        self._wait(lambda: job.is_done, job)
 
     def _wait(self, ready: Callable[[], object], culprit: Job) -> None:
         if self._timeout:

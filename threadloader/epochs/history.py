@@ -6,14 +6,16 @@ import warnings
 import weakref
 from typing import Any
 
+from PIL import Image, ImageFile
+
 from ..batches.delivery import Delivery, check_device
-from ..cache.cache import Cache
+from ..cache.images import ImageCache
 from ..engine.cores import automatic_workers
 from ..engine.pacing import Pacer
 from ..engine.statistics import Counters, Stats
-from ..fetch.base import Route
 from ..fetch.epoch_counters import Baseline
 from ..fetch.explanation import explain
+from ..fetch.route import Route
 from ..settings import Settings
 from .order import Order
 from .outflow import Outflow
@@ -35,7 +37,7 @@ class History:
         self.stream_baseline: Baseline | None = None
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.cache = Cache()  # shared with the loaders that a framework makes from this one
+        self.cache = ImageCache()  # shared with the loaders that a framework makes from this one
         self.order: Order | None = None  # of the latest iter()
         self._before = epochs_begun, saved  # that iter()
         self.as_handed_on: History | None = None  # while a framework holds back the latest batch
@@ -87,29 +89,30 @@ class History:
             self._delivery_arguments = arguments
         return self._delivery
 
-    def cache_for(self, settings: Settings) -> Cache | None:
+    def cache_for(self, settings: Settings, route: Route) -> ImageCache | None:
         self.cache.resize(settings.cache or 0)
-        return self.cache if settings.cache else None
+        if not settings.cache:
+            return None
+        heads = route.makes_whole_batches and {each.plan.head for each in route.known if each.runs}
+        limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        self.cache.begin_epoch(settings.dataset_length, (heads, limits))
+        return self.cache
 
-    def pacer_for(self, route: Route, workers: int) -> Pacer | None:
+    def pacer_for(self, window: int) -> Pacer | None:
         """Reuses the last epoch's pacer if it fits. None if workers cannot contend for the GIL."""
-        paced = route.may_hold_gil and getattr(sys, "_is_gil_enabled", lambda: True)()
-        window = workers * route.settings.prefetch_per_worker if paced else 0
-        if self._pacer is None or (self._pacer.workers, self._pacer.window) != (workers, window):
-            self._pacer = Pacer(workers, window) if window else None
+        if not (window and getattr(sys, "_is_gil_enabled", lambda: True)()):
+            self._pacer = None
+        elif self._pacer is None or self._pacer.window != window:
+            self._pacer = Pacer(window)
         return self._pacer
-
-    def chosen_pace(self, workers: int) -> int:
-        pacer = self._pacer
-        return pacer.chosen if pacer and pacer.chosen < pacer.workers else workers
 
     def explain(self, settings: Settings) -> str:
         return explain(settings, self.counters.images, self.cache, self.counters.turns)
 
     def stats(self, settings: Settings) -> Stats:
         workers = settings.num_workers
-        pace = self.chosen_pace(workers)
-        return self.counters.summarise(workers, pace, automatic_workers(), self.cache.used)
+        on_demand = bool(self._pacer and self._pacer.has_won)
+        return self.counters.summarise(workers, on_demand, automatic_workers(), self.cache.used)
 
     def close(self) -> None:
         for iterator in list(self.iterators):

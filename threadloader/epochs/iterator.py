@@ -8,12 +8,13 @@ from typing import Any
 from torch.autograd import profiler
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from ..fetch.base import Route
-from ..fetch.choice import choose_route
-from ..fetch.dataset_edits import Frozen, make_route
+from ..fetch.base import Fetcher
 from ..fetch.epoch_counters import Baseline
 from ..fetch.records import Epoch
-from ..fetch.stream import state_between_epochs
+from ..fetch.route import Route, choose_route
+from ..fetch.samples import SampleFetcher
+from ..fetch.stream import StreamFetcher, state_between_epochs
+from ..fetch.whole_batch import BatchFetcher
 from ..isolation.generators import keeping_global_states
 from ..isolation.streams import derive_seed
 from ..settings import Settings
@@ -109,21 +110,20 @@ class ThreadIterator(_BaseDataLoaderIter):
         if self._group and (self._history.saved or self._group.is_stale()):
             self._stop_workers()
             self._group = None
-        frozen = self._group.frozen if self._group else Frozen(choose_route(settings))
+        route = self._group.route if self._group else choose_route(settings)
         ranks = self._control.seed_ranks or _seed_ranks(settings, rank)
         order = self._new_order(settings, rank, ranks.order, first)
         warn_of_setup(settings, order, self._history)
         self._start_sampler(loader, settings, order, first)
-        epoch = self._seed_epoch(settings, order.position, ranks.samples)
-        route, frozen = make_route(frozen, epoch)
-        group = self._workers_for(route, frozen, order.position)
+        epoch = self._seed_epoch(settings, route, order.position, ranks.samples)
+        group = self._workers_for(epoch, route, order.position)
         self._announce = getattr(settings.index_sampler, "announce_batch", None)
         self._skips = settings.on_error == "skip"
-        self._order, self._pacer = order, self._history.pacer_for(route, len(group.workers))
-        prefetcher = Prefetcher(route, order, group, self._history.counters)
-        prefetcher.start(self._pacer)
+        kind: type[Fetcher] = BatchFetcher if route.makes_whole_batches else SampleFetcher
+        fetcher = (StreamFetcher if settings.iterable else kind)(epoch, group.route)
+        self._order, prefetcher = order, Prefetcher(fetcher, order, group, self._history.counters)
+        prefetcher.start(self._history.pacer_for(len(group.workers) * settings.prefetch_per_worker))
         self._history.begin(order)
-        self._timer.restart_reports()
         return prefetcher
 
     def _new_order(self, settings: Settings, rank: int, seed_rank: int, first: bool) -> Order:
@@ -181,8 +181,8 @@ class ThreadIterator(_BaseDataLoaderIter):
                 draw_base_seed(settings.generator)
         return self._shared_seed
 
-    def _seed_epoch(self, settings: Settings, position: Position, rank: int) -> Epoch:
-        """Decides the seeds of the workers and the samples, and returns what the route needs."""
+    def _seed_epoch(self, settings: Settings, route: Route, position: Position, rank: int) -> Epoch:
+        """Decides the seeds of the workers and the samples, and returns what the fetcher needs."""
         position.base_seed = int(self._base_seed)
         if settings.seed is not None:
             position.base_seed = derive_seed(settings.seed, position.epoch, rank)
@@ -191,7 +191,7 @@ class ThreadIterator(_BaseDataLoaderIter):
             key = derive_seed(settings.seed, position.epoch, "shard")
         delivery = self._history.delivery_for(settings, self._pin_memory)
         streams = list(position.streams) if self._history.saved else []
-        ranks, cache = (self._rank, self._world_size), self._history.cache_for(settings)
+        ranks, cache = (self._rank, self._world_size), self._history.cache_for(settings, route)
         baseline = self._baseline_for(settings, position) if settings.iterable else None
         return Epoch(settings, key, delivery, position.pipe_seed, *ranks, streams, cache, baseline)
 
@@ -204,20 +204,19 @@ class ThreadIterator(_BaseDataLoaderIter):
         passes = position.reuses if settings.threaded else position.epoch
         return history.stream_baseline._replace(passes=passes)
 
-    def _workers_for(self, route: Route, frozen: Frozen, position: Position) -> WorkerGroup:
+    def _workers_for(self, epoch: Epoch, route: Route, position: Position) -> WorkerGroup:
         """Reuses persistent workers, and otherwise makes new ones."""
-        settings, resumes, is_new = route.settings, self._history.saved, self._group is None
+        settings, resumes, is_new = epoch.settings, self._history.saved, self._group is None
         if self._group is None:
             seed = position.base_seed
             if position.reuses and not (resumes or settings.seeded):  # or it would repeat its draws
                 seed = derive_seed(seed, position.reuses) >> 1
-            self._group = WorkerGroup(settings, frozen, route.runs_user_code, seed)
+            self._group = WorkerGroup(settings, route.for_workers(settings), seed)
             self._group.pool.close_with(self)
         if settings.iterable and not resumes:
             used = not is_new or not settings.threaded  # otherwise each has a fresh copy
             position.streams = [
-                state_between_epochs(each, route.epoch) if used else {}
-                for each in self._group.workers
+                state_between_epochs(each, epoch) if used else {} for each in self._group.workers
             ]
         return self._group
 
@@ -260,8 +259,6 @@ class ThreadIterator(_BaseDataLoaderIter):
             if self._skips:
                 self._prefetcher.is_empty()  # which passes over the batches that are dropped next
             self._announce(self._order.recent[-1])
-        if self._pacer:
-            self._group.pool.set_pace(self._timer.report_to(self._pacer))
         return batch
 
     def close(self) -> None:

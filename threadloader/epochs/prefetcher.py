@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from operator import methodcaller
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from ..engine.jobs import Job, Part
-from ..engine.pacing import PROBE_PACE, PROBE_SECONDS, Pacer
+from ..engine.jobs import Job
+from ..engine.pacing import BatchTimes, Pacer
 from ..engine.profiling import profiled
-from ..engine.scheduler import Usage
 from ..engine.statistics import Counters
 from ..engine.window import Window
-from ..fetch.base import Route, Work
+from ..fetch.base import Fetcher
 from ..fetch.records import Loaded, Request
 from ..fetch.worker import Worker
 from ..images.local import HITS
@@ -31,37 +32,44 @@ _NO_BATCH = -1  # the number of the request that stands for the sampler's own er
 class _BatchJob(Job):
     """The job for one batch. With `error` it has no work, and raises that when it is due."""
 
-    def __init__(self, request: Request, work: Work, error: Exception | None = None) -> None:
-        super().__init__(work.parts)
-        self.request, self.runs_inline, self._finish = request, work.runs_inline, work.finish
+    def __init__(self, request: Request, call: Any = None, error: Exception | None = None) -> None:
+        super().__init__(call, request.worker)
+        self.request, self.error, self.ran_inline = request, error, False
         self.receive: Callable[[], Any] | None = None  # set if its copy to the device has started
-        self._loaded: Loaded | None = None
-        self.errors.append(error)
-        if work.runs_inline:
-            self.run_here(Worker.for_training_thread())
 
-    def result(self) -> Loaded:
-        if self._loaded is None:
-            if self.error is not None:
-                raise self.error
-            self._loaded = self._finish(self.results)
-        return self._loaded
+    def loaded(self) -> Loaded:
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+def _run_inline(load: Callable[[Worker, Any], Loaded], worker: Worker) -> Loaded:
+    try:
+        return load(worker, None)
+    except Exception as error:
+        worker.note_on(error)
+        raise
 
 
 class Prefetcher:
     """Keeps the workers supplied with jobs, and delivers their batches. For the training thread."""
 
-    def __init__(self, route: Route, order: Order, group: WorkerGroup, counters: Counters) -> None:
-        self._route, self._order, self._group, self._counters = route, order, group, counters
-        self._settings, self._delivery = route.settings, route.epoch.delivery
+    def __init__(
+        self, fetcher: Fetcher, order: Order, group: WorkerGroup, counters: Counters
+    ) -> None:
+        self._fetcher, self._order, self._group, self._counters = fetcher, order, group, counters
+        self._settings, self._delivery = fetcher.settings, fetcher.epoch.delivery
         self._skips = SkipTracker(counters.skipped, order.resumed_midway)
         self._started = self._sampler_failed = False
         self._uncommitted: list[int] = []  # batches that raised
         self._was_refused = False
-        self._starts = [Job([Part(route.begin, worker.number)]) for worker in group.workers]
-        self._depth = route.settings.prefetch_per_worker * len(group.workers)
+        self._starts = [Job(fetcher.begin, worker.number) for worker in group.workers]
+        self._depth = fetcher.settings.prefetch_per_worker * len(group.workers)
         self._window = Window[_BatchJob](
-            group.pool, route.settings.in_order, route.settings.timeout, order.position.next_worker
+            group.pool,
+            fetcher.settings.in_order,
+            fetcher.settings.timeout,
+            order.position.next_worker,
         )
 
     def start(self, pacer: Pacer | None) -> None:
@@ -70,21 +78,18 @@ class Prefetcher:
             with torch.inference_mode(False), torch.no_grad():
                 return self.start(pacer)
         pool = self._group.pool
-        pace = pacer.pace if pacer else len(pool.workers)
-        pool.set_pace(PROBE_PACE if pacer and pacer.wants_probe else pace)
+        self._pacer = pacer
+        if pacer:
+            pacer.restart()
+            pool.set_on_demand(pacer.on_demand)
         for worker in self._group.workers:
-            worker.prepare_pipe(self._route.epoch)
+            worker.prepare_pipe(self._fetcher.epoch)
         for job in self._starts:
             pool.submit(job)
         if not self._settings.threaded:
             self._raise_start_failure()
         self._fill(self._depth)
         self._started = True
-        if pacer and pacer.wants_probe:
-            start = Usage.now()
-            self._window.wait_briefly(PROBE_SECONDS)
-            pacer.probed(Usage.now().since(start))
-            pool.set_pace(pacer.pace)
 
     def next(self) -> Any:
         """Returns the next batch, or END."""
@@ -118,7 +123,7 @@ class Prefetcher:
             return not (len(self._window) or self._order.has_more())
         while job := self._wait():
             try:
-                if job.error is not None or job.result().has_batch:
+                if job.error is not None or job.loaded().has_batch:
                     return False
             except Exception:  # it is raised again when that batch is due
                 return False
@@ -156,19 +161,28 @@ class Prefetcher:
             if not self._started and not len(self._window):
                 raise  # from iter(loader), as torch's would
             self._sampler_failed = True
-            return _BatchJob(Request(_NO_BATCH, None, worker), Work([]), error)
+            return _BatchJob(Request(_NO_BATCH, None, worker), error=error)
         if taken is None:
             return None
         request = Request(*taken, worker, self._order.place_of(taken[0]))
         try:
-            return _BatchJob(request, self._route.work(request))
+            load, runs_inline = self._fetcher.work(request)
         except Exception as error:
-            return _BatchJob(request, Work([]), error)
+            return _BatchJob(request, error=error)
+        if not runs_inline:
+            return _BatchJob(request, methodcaller("run", load))
+        job = _BatchJob(request, partial(_run_inline, load))
+        job.run_here(self._group.workers[worker])
+        job.ran_inline = True
+        return job
 
     def _wait(self) -> _BatchJob | None:
+        start = perf_counter()
         with profiled("wait"):
             self._fill(1)  # without workers, this is where a batch is made
-            return self._window.next()
+            job = self._window.next()
+        self._waited = perf_counter() - start
+        return job
 
     def _commit(self, job: _BatchJob) -> Loaded:
         """Records the job in the position and the statistics. One that raises is recorded only
@@ -177,7 +191,7 @@ class Prefetcher:
         if request.number != _NO_BATCH:
             self._uncommitted.append(request.number)
         self._note_turns()
-        loaded = job.result()
+        loaded = job.loaded()
         self._group.require_unedited()
         self._skips.record(loaded)
         self._order.record(request.indices, loaded)
@@ -187,21 +201,25 @@ class Prefetcher:
             self._order.position.advance_stream(request.worker, loaded.stream_state)
         if loaded.stream_ended:
             self._window.retire(request.worker)
-        counters.add_batch(job, loaded.size, loaded.seconds, job.runs_inline)
+        counters.add_batch(job, loaded.size, loaded.seconds, job.ran_inline)
         counters.images.update(loaded.images)
-        counters.kernel_seconds += loaded.kernel_seconds
         counters.cache_hits += loaded.images[HITS]
+        if self._pacer and not job.ran_inline:
+            pool, (busy, cpu, _, _) = self._group.pool, job.times
+            at_best = min(busy, loaded.fastest_sample * loaded.size)
+            times = BatchTimes(busy, at_best, cpu, loaded.kernel_seconds, self._waited)
+            pool.set_on_demand(self._pacer.observe(times, pool.on_demand))
         return loaded
 
     def _deliver(self, job: _BatchJob) -> Any:
         """Returns the batch on its device, and starts to copy the next one if that is ready."""
         start = perf_counter()
         with profiled("transfer"):
-            batch = (job.receive or self._delivery.send(job.result().batch))()
+            batch = (job.receive or self._delivery.send(job.loaded().batch))()
             if self._delivery.sends_ahead and (following := self._window.ready()):
                 with suppress(Exception):  # it is raised again when that batch is due
-                    if following.receive is None and following.result().size:
-                        following.receive = self._delivery.send(following.result().batch)
+                    if following.receive is None and following.loaded().size:
+                        following.receive = self._delivery.send(following.loaded().batch)
         self._counters.stages["transfer"] += perf_counter() - start
         return batch
 

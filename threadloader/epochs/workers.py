@@ -1,25 +1,28 @@
 """An iterator's workers, with the isolation that their route calls for."""
 
 from ..engine.pool import InlinePool, Pool
-from ..fetch.dataset_edits import Frozen
+from ..fetch.route import Route
 from ..fetch.worker import Worker
 from ..isolation.gate import Crew, IsolationError
-from ..isolation.scope import InlineScope, Scope, UserCode, isolated_scopes, new_crew
+from ..isolation.scope import FrozenScope, InlineScope, Scope, UserCode, isolated_scopes, new_crew
 from ..settings import Settings
 
 
 class WorkerGroup:
-    """The workers and their thread pool. `isolates` says whether they run the user's code."""
+    """The workers and their thread pool."""
 
-    def __init__(self, settings: Settings, frozen: Frozen, isolates: bool, base_seed: int) -> None:
+    def __init__(self, settings: Settings, route: Route, base_seed: int) -> None:
         code = UserCode(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         count, isolation = settings.num_workers, settings.isolation
-        self.frozen, self._snapshot = frozen, frozen.snapshot
+        self.route, self._snapshot, isolates = route, route.snapshot, not route.is_frozen
         self.crew = new_crew(isolates) if count and isolation != "none" else Crew()
         scopes: list[Scope]
         if count == 0:
             scopes = [InlineScope(code, settings.seeded)]
-        elif isolates and isolation != "none":
+        elif route.is_frozen:
+            code = code._replace(dataset=route.catalog.dataset)
+            scopes = [FrozenScope(code, self.crew, base_seed + number) for number in range(count)]
+        elif isolation != "none":
             deep, seeded = isolation == "deep", settings.seeded
             scopes, self._snapshot = isolated_scopes(
                 code, self.crew, count, base_seed, deep, seeded

@@ -1,1 +1,1 @@
-"""How a batch is made, and the choice between the ways."""
+"""How a worker makes one batch: sample by sample, from a stream, or whole."""

@@ -1,25 +1,25 @@
 """What `explain()` says about `cache=`: what it holds, or what it would gain and take."""
 
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..cache.batches import cached_sources
 from ..cache.cache import Cache
 from ..cache.sizes import format_size, memory_limit
 from ..cache.store import ENTRY_BYTES
-from ..images.batch import Chunk
-from ..images.kernel import Progress
+from ..images import hooks
+from ..images.batch import BatchWriter
+from ..images.draws import KernelDraws
 from ..images.local import DECODE_SECONDS, HITS, PIXEL_BYTES, SAMPLES, SECONDS, Report, reporting
+from ..isolation.streams import Streams
 from ..settings import Settings
 from .catalog import Catalog
-from .choice import RouteChoice
-from .images import ImagesRoute
-from .recognition import InnerDataset
+from .files import files_of, open_files
+from .recognition import Known
+from .route import Route
 
 _MOST_TRIALS, _MOST_SECONDS = 48, 0.5
 _MARGIN = 1.1  # on a size, for the files that were not seen
@@ -32,10 +32,10 @@ class _Estimate(NamedTuple):
     basis: str
 
 
-def describe_cache(settings: Settings, choice: RouteChoice, report: Report, cache: Cache) -> str:
+def describe_cache(settings: Settings, route: Route, report: Report, cache: Cache) -> str:
     """Returns the lines about the cache. `report` counts the latest epoch's images."""
-    in_batches = issubclass(choice.route, ImagesRoute)
-    if settings.cache and not (in_batches or settings.defers_images):
+    in_batches = route.makes_whole_batches and route.name == "images"
+    if settings.cache and not route.defers_images:
         return 'it stays empty, since native=False and isolation="none" leave Pillow as it is'
     count, parts = settings.dataset_length, []
     if settings.cache and cache.used:
@@ -43,13 +43,13 @@ def describe_cache(settings: Settings, choice: RouteChoice, report: Report, cach
         parts.append(f"{held}, {report[HITS]:,} hits so far in the latest epoch")
         if not cache.has_refused:
             return parts[0]
-    estimate = _try_files(choice.catalog, count) if in_batches else _judge_epoch(report)
+    estimate = _try_files(route.catalog, count) if in_batches else _judge_epoch(report)
     if estimate:
         size = format_size(estimate.bytes_a_sample * (count or 1000) * _MARGIN)
         holds = f'cache="{size}" would hold every image' if count else f"1,000 samples take {size}"
         gain = f", for about {estimate.gain:.1f} times the speed from the second epoch on"
         parts.append(f"{holds}{gain * (in_batches or not parts)} ({estimate.basis})")
-    elif settings.cache and not parts and (report[SAMPLES] or choice.name == "arrays"):
+    elif settings.cache and not parts and (report[SAMPLES] or route.name == "arrays"):
         return "it stays empty, since the dataset opens no image file with Pillow"
     return "; ".join(parts)
 
@@ -68,9 +68,10 @@ def _try_files(catalog: Catalog, count: int) -> _Estimate | None:
     trials, deadline = [], perf_counter() + _MOST_SECONDS
     cache = Cache(min(_TRIAL_BYTES, memory_limit()[0] // 8))
     for index in random.Random(0).sample(range(count), min(count, _MOST_TRIALS)):
-        with suppress(Exception), reporting():  # a bad file is the epoch's to report
-            inner, inner_index = catalog.locate(index)
-            trials += _try_file(inner, inner.record(inner_index)[0], index, cache)
+        with suppress(Exception), reporting(), hooks.deferred_images():  # a bad file is skipped
+            dataset, inner_index = catalog.locate(index)
+            known = catalog.known(dataset)
+            trials += _try_file(known, known.record(inner_index)[0], index, cache)
         if perf_counter() > deadline or cache.used > cache.bound / 2:
             break
     if not trials:
@@ -79,28 +80,24 @@ def _try_files(catalog: Catalog, count: int) -> _Estimate | None:
     return _Estimate(size, before / after, f"by a trial of {len(trials)} files")
 
 
-def _try_file(
-    inner: InnerDataset, path: str, position: int, cache: Cache
-) -> list[tuple[int, float, float]]:
+def _try_file(known: Known, path: str, seed: int, cache: Cache) -> list[tuple[int, float, float]]:
     """Returns a file's cached size, and its load times without and with the cache.
 
     The result is empty if it cannot be cached.
     """
-    writer, files = inner.writer, inner.files
-    out = np.ones((1, *writer.format[0]), writer.table.raw.dtype)
+    out = np.ones((1, *known.format[0]), f"u{known.format[1].itemsize}")
 
-    def seconds(fetch: Callable[[], Any]) -> float:
-        start = perf_counter()
-        for _, error in writer.write(Chunk([fetch()], out, str, 0, position, Progress(), False)):
-            raise error
+    def seconds(cache: Cache | None) -> float:
+        writer, start = BatchWriter(out, KernelDraws(Streams(seed)), False), perf_counter()
+        for (opened,) in open_files(known, [path], str, cache):
+            if isinstance(opened, Exception):
+                raise opened
+            writer.add(*writer.draw(*opened))
+            writer.render(known.plan)
         return perf_counter() - start
 
-    def from_cache() -> Any:
-        return next(cached_sources(cache, writer.fixed_head, files, [path], Progress()))
-
-    if not (version := files.versions(cache, [path])[0]):
+    if not files_of(known).versions(cache, [path])[0]:
         return []
     before = cache.used
-    from_cache()
-    without = seconds(lambda: files.read_timed(path, version[0])[0])
-    return [(cache.used - before, without, seconds(from_cache))]
+    seconds(cache)
+    return [(cache.used - before, seconds(None), seconds(cache))]

@@ -5,10 +5,9 @@ Only an exact, unmodified type counts: a subclass might do anything.
 
 import os
 import sys
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,14 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from ..cache.files import DISK, Files
 from ..datasets.storage import Storage
-from ..datasets.versions import RemoteFiles, download
-from ..images import kernel
-from ..images.batch import BatchWriter
-from ..images.compose import run_exactly
-from ..images.decoding import Options
-from ..images.image import open_image
-from ..images.pipeline import AsWritten, Stage, describe, to_pil_or_tensor
-from ..images.replaced import is_replacement
-from .records import name_sample
+from ..images import decoding, kernel
+from ..images.compose import plan_for
+from ..images.fused import Fused
+from ..images.plan import Plan
+from ..images.planning import Fidelity, Run, split
+from ..images.recognise import flatten
+from ..images.replaced import is_replacement, replaced_function
 
 _FOLDERS = {
     "threadloader.datasets.folder.ImageFolder",
@@ -48,24 +44,29 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class InnerDataset:
-    """A dataset that is neither a Subset nor a ConcatDataset, with what is known about it."""
+class Known:
+    """What is known about a dataset that is neither a Subset nor a ConcatDataset."""
 
     dataset: Any
     kind: Kind = Kind.UNKNOWN
-    stages: Sequence[Stage] = ()  # of its transform
-    pixels: np.ndarray | None = None  # (N, H, W) or (N, H, W, 3)
-    options: Options = Options()
-    obstacle: str = ""  # why its kind is UNKNOWN
+    runs: tuple[Run, ...] = ()  # of its transform
+    pixels: Any = None  # an array of shape (N, H, W) or (N, H, W, 3)
+    obstacle: str = ""  # why it cannot be loaded a batch at a time
     advice: str = ""
 
     @property
-    def has_images(self) -> bool:
-        return self.kind in (Kind.FILES, Kind.PIXELS)
+    def plan(self) -> Plan:
+        return self.runs[0].plan
+
+    @property
+    def format(self) -> tuple[tuple[int, int, int], torch.dtype]:
+        """The shape and dtype of its images, if there is no obstacle."""
+        plan: Any = self.plan
+        return (len(plan.mode), plan.size[1], plan.size[0]), plan.table.values.dtype
 
     @property
     def target_transform(self) -> Any:
-        return self.dataset.target_transform if self.has_images else None
+        return self.dataset.target_transform if self.runs else None
 
     @property
     def storage(self) -> Storage | None:
@@ -74,15 +75,10 @@ class InnerDataset:
         return storage if isinstance(storage, Storage) else None
 
     @property
-    def files(self) -> Files:
-        """How a cache checks and reads its files."""
-        return RemoteFiles(self.storage) if self.storage else DISK
-
-    @cached_property
-    def writer(self) -> BatchWriter:
-        """Writes this dataset's images straight into a batch. Raises NotNative if nothing can."""
-        size = None if self.pixels is None else (self.pixels.shape[2], self.pixels.shape[1])
-        return BatchWriter(self.stages, self.options, size)
+    def decode(self) -> Any:
+        """What its loader does with a file's bytes."""
+        is_ours = type(self.dataset).__module__.startswith("threadloader.")
+        return decoding.decode if is_ours else decoding.decode_as_torchvision
 
     def record(self, index: Any) -> tuple[Any, Any]:
         """Returns the path or the pixels, and the target before its transform."""
@@ -91,17 +87,6 @@ class InnerDataset:
             return os.fsdecode(path), target
         target = self.dataset.targets[index]
         return self.pixels[index], int(target) if self.pixels.ndim == 3 else target
-
-    def sample(self, index: Any, outer_index: Any) -> Any:
-        """Returns what `dataset[index]` would. Errors name `outer_index`, which the user knows."""
-        if not self.has_images:
-            return self.dataset[index]
-        source, target = self.record(index)
-        name = name_sample(outer_index, source if self.pixels is None else None)
-        source = download(self.storage, source) if self.storage else source
-        image = open_image(source, self.options, name)
-        image = to_pil_or_tensor(run_exactly([self.dataset.transform], image))
-        return image, target if self.target_transform is None else self.target_transform(target)
 
 
 def is_unmodified(dataset: Any, kind: type) -> bool:
@@ -117,39 +102,61 @@ def _module_of(function: Any) -> str | None:
     return getattr(function, "__globals__", {}).get("__name__")
 
 
-def recognise(dataset: Any, stages_for: Callable[[Any, str], list[Stage]]) -> InnerDataset:
+def recognise(dataset: Any, fidelity: Fidelity) -> Known:
     kind = type(dataset)
     name = f"{kind.__module__}.{kind.__qualname__}"
 
-    def unknown(obstacle: str, advice: str = "") -> InnerDataset:
-        return InnerDataset(dataset, obstacle=obstacle, advice=advice)
+    def unknown(obstacle: str, advice: str = "") -> Known:
+        return Known(dataset, obstacle=obstacle, advice=advice)
 
     if is_unmodified(dataset, TensorDataset):
         if all(map(is_plain_tensor, dataset.tensors)):
-            return InnerDataset(dataset, Kind.TENSORS)
+            return Known(dataset, Kind.TENSORS)
         obstacle = "the TensorDataset holds something other than plain CPU tensors"
         return unknown(obstacle, "use those")
     if name not in _FOLDERS | _DIGITS | _CIFARS or not is_unmodified(dataset, kind):
         return unknown(f"{kind.__qualname__} has its own way to load a sample")
-    pixels, options = None, Options()
+    pixels = None
     if name in _FOLDERS:
         if not _loads_with_pillow(dataset):
             return unknown(f"the {kind.__name__} has a loader of its own", "leave out loader=")
-        if name.startswith("threadloader."):
-            options = Options(dataset.exif_orientation, dataset.reduced_decode)
     elif (pixels := _pixels_of(dataset.data, 3 if name in _DIGITS else 4)) is None:
         obstacle = f"the data of the {kind.__name__} is no longer uint8 images"
         return unknown(obstacle, "convert in its transform")
     if dataset.transform is None:
         return unknown(f"the {kind.__name__} has no transform")
-    stages = stages_for(dataset.transform, "L" if name in _DIGITS else "RGB")
-    if all(isinstance(stage, AsWritten) for stage in stages):
-        return unknown(f"no step of the transform is known: {describe(stages)}")
     if kernel.MISSING:
         kernel.warn_if_missing()
         return unknown(kernel.MISSING, "build the kernel")
+    if replaced := replaced_function():
+        return unknown(f"the program has replaced {replaced}")
+    runs = _runs_of(dataset.transform, pixels, fidelity)
+    if not any(run.plan.count for run in runs):
+        return unknown(f"no step of the transform is known: {'; '.join(x.plan.text for x in runs)}")
     found = Kind.FILES if pixels is None else Kind.PIXELS
-    return InnerDataset(dataset, found, stages, pixels, options)
+    return Known(dataset, found, runs, pixels, *_obstacle_to_batches(dataset, runs[0].plan))
+
+
+def _runs_of(transform: Any, pixels: np.ndarray | None, fidelity: Fidelity) -> tuple[Run, ...]:
+    mode = "L" if pixels is not None and pixels.ndim == 3 else "RGB"
+    if type(transform) is Fused and mode == "RGB" and not transform._options.exif_orientation:
+        return (*transform._runs,)
+    steps, size = [*flatten(transform)], None if pixels is None else pixels.shape[2:0:-1]
+    if steps and not (plan := plan_for(steps, mode, size, fidelity)).obstacle:
+        return (Run(plan, mode, steps),)
+    return (*split(steps, mode, partial(plan_for, size=None)),)
+
+
+def _obstacle_to_batches(dataset: Any, plan: Plan) -> tuple[str, str]:
+    advice = "known steps that end in tensors of one size make whole batches"
+    if plan.obstacle:
+        return f"a step runs as written: {plan.obstacle}", advice
+    if not (plan.table and plan.size):
+        return "the samples need not be tensors of one size", advice
+    for switch in ("exif_orientation", "reduced_decode"):
+        if vars(dataset).get(switch) and type(dataset).__module__.startswith("threadloader."):
+            return f"{switch} is on", ""
+    return "", ""
 
 
 def path_in(dataset: Any, index: Any) -> str | None:

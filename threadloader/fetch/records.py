@@ -1,10 +1,11 @@
-"""The values that pass between an epoch and its route."""
+"""The values that pass between an epoch and its fetcher."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..batches.delivery import Delivery
-from ..cache.cache import Cache
+from ..cache.images import ImageCache
 from ..images.local import Report
 from ..settings import Settings
 from .epoch_counters import Baseline
@@ -14,13 +15,13 @@ class Epoch(NamedTuple):
     """What is fixed for the length of an epoch."""
 
     settings: Settings
-    key: int  # seeds the native routes' draws by position, and with `seed=` the user's too
+    key: int  # with `seed=`, it seeds each sample by its position
     delivery: Delivery
     pipe_seed: int | None  # what a DataPipe shuffles with, alike on all workers and ranks
     rank: int
     world_size: int
     saved_streams: list[dict[str, Any]]  # where each worker resumes an iterable dataset
-    cache: Cache | None = None
+    cache: ImageCache | None = None
     baseline: Baseline | None = None  # of an iterable dataset
 
 
@@ -60,7 +61,8 @@ class Loaded:
     stream_ended: bool = False  # this worker's stream has nothing after this
     stream_state: dict[str, Any] | None = None
     images: Report = field(default_factory=Report)  # what became of them, for explain()
-    kernel_seconds: float = 0.0  # that deferred images took
+    kernel_seconds: float = 0.0  # in which the kernel read files and made pixels
+    fastest_sample: float = math.inf  # seconds, if the samples were made one by one
 
     @property
     def has_batch(self) -> bool:

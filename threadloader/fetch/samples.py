@@ -1,7 +1,7 @@
 """Batches that a worker makes sample by sample from a map-style dataset."""
 
 import reprlib
-from functools import cached_property
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -9,10 +9,10 @@ from torch.utils.data import Subset
 
 from ..batches.staging import Staging
 from ..engine.profiling import profiled
-from .base import Route, Work
+from .base import Fetcher, Work
 from .recognition import is_unmodified
 from .records import Failure, Loaded, Request
-from .worker import Worker, part
+from .worker import Worker
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = 1024, 200, 200
@@ -20,18 +20,20 @@ _SHORT.maxlist, _SHORT.maxstring, _SHORT.maxother = 1024, 200, 200
 Fetched = tuple[Any, int, list[Failure]]  # the samples, their number, and those that failed
 
 
-class PythonRoute(Route):
+class SampleFetcher(Fetcher):
     """Runs the dataset's own code, on the worker that torch would use and so with its draws."""
 
-    def _dataset_of(self, worker: Worker) -> Any:
-        return worker.dataset
-
     def work(self, request: Request) -> Work:
-        load = self._with_deferred_images(self._load)
-        return Work([part(load, request, self._reserve_staging(), worker=request.worker)])
+        return Work(partial(self._load_samples, request, self.epoch.delivery.reserve()))
 
-    def _load(self, worker: Worker, _: object, request: Request, staging: Staging | None) -> Loaded:
-        dataset = self._dataset_of(worker)
+    def _load_samples(
+        self, request: Request, staging: Staging, worker: Worker, _: object
+    ) -> Loaded:
+        count = len(request.indices) if isinstance(request.indices, list) else 0
+        return self._deferring(partial(self._load, worker, request), worker, count, staging)
+
+    def _load(self, worker: Worker, request: Request, staging: Staging | None) -> Loaded:
+        dataset = worker.dataset
         batched, start = self.settings.batched, perf_counter()
         fetch = self._fetch_batch if batched and _has_getitems(dataset) else self._fetch_each
         with profiled("load"):
@@ -48,12 +50,13 @@ class PythonRoute(Route):
         indices = request.indices if self.settings.batched else [request.indices]
         for offset, index in enumerate(indices):
             worker.between_samples()
+            worker.rows.next_sample()
             if seeded:
                 worker.reseed(self.epoch, *request.sample_key(offset))
             try:
                 samples.append(dataset[index])
             except Exception as error:
-                failures.append(self._skip_or_raise(offset, index, error))
+                failures.append(self.skip_or_raise(offset, index, error))
         return samples, len(samples), failures
 
     def _fetch_batch(self, worker: Worker, dataset: Any, request: Request) -> Fetched:
@@ -77,17 +80,6 @@ class PythonRoute(Route):
         if all(type(result) is list and len(result) == 1 for result in results):
             return [sample for (sample,) in results], len(good), failures
         return dataset.__getitems__(good), len(good), failures  # only it can join its results
-
-
-class NativeSamplesRoute(PythonRoute):
-    """Has the kernel make each sample of a recognised dataset, where it cannot make batches."""
-
-    def _dataset_of(self, worker: Worker) -> Any:
-        return self.catalog if self._knows_a_part else worker.dataset
-
-    @cached_property
-    def _knows_a_part(self) -> bool:
-        return bool(self.catalog.recognised())
 
 
 def _has_getitems(dataset: Any) -> bool:

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,11 +12,11 @@ from ..batches.staging import Staging
 from ..engine.profiling import profiled
 from ..isolation.generators import set_global_states, set_state, state_of
 from ..snapshots import fingerprint, is_stateful, snapshot_of
-from .base import Route, Work
+from .base import Fetcher, Work
 from .epoch_counters import restore_counters
 from .hugging_face import buffering_streams, forget_loaded_state, in_saved_epoch, load_state
 from .records import Epoch, Failure, Loaded, Request
-from .worker import Worker, part
+from .worker import Worker
 
 _FINGERPRINTED = 4  # samples
 
@@ -53,7 +54,7 @@ def _state_dicts(**holders: object) -> dict[str, Any]:
         return {}
 
 
-class StreamRoute(Route):
+class StreamFetcher(Fetcher):
     def open(self, worker: Worker) -> _Stream:
         """Starts the worker's iterator, at the saved position if there is one."""
         streams = self.epoch.saved_streams
@@ -102,8 +103,11 @@ class StreamRoute(Route):
             )
 
     def work(self, request: Request) -> Work:
-        load = self._with_deferred_images(self._load)
-        return Work([part(load, self._reserve_staging(), worker=request.worker)])
+        return Work(partial(self._load_next, self.epoch.delivery.reserve()))
+
+    def _load_next(self, staging: Staging, worker: Worker, stream: _Stream) -> Loaded:
+        count = self.settings.batch_size or 0
+        return self._deferring(partial(self._load, worker, stream), worker, count, staging)
 
     def _load(self, worker: Worker, stream: _Stream, staging: Staging | None) -> Loaded:
         settings, start, wanted = self.settings, perf_counter(), self.settings.batch_size or 1
@@ -116,9 +120,9 @@ class StreamRoute(Route):
             stream.epochs = stream.epochs or [each.epoch for each in stream.buffering]
         if samples and not (settings.drop_last and len(samples) + len(failures) < wanted):
             try:
-                to_collate = samples if settings.batched else samples[0]
+                to_collate, count = samples if settings.batched else samples[0], len(samples)
                 batch, seconds["collate"] = worker.collate(to_collate, staging)
-                size = len(samples)
+                size = count
             except StopIteration:  # in torch it ends this worker's stream, and not the epoch
                 stream.ended = True
         stream.batches += 1
@@ -128,6 +132,7 @@ class StreamRoute(Route):
         samples, failures = [], []
         for offset in range(count):
             worker.between_samples()
+            worker.rows.next_sample()
             try:
                 samples.append(next(stream.samples))
             except StopIteration:

@@ -1,5 +1,6 @@
-"""A worker as the routes see it: its copy of the user's code, and what it is doing."""
+"""A worker as the fetchers see it: its copy of the user's code, and what it is doing."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
@@ -9,14 +10,12 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from ..batches.staging import Staging, collate_into
-from ..engine.jobs import Part
 from ..engine.profiling import profiled
+from ..images.rows import Rows
 from ..isolation.gate import Interrupted, IsolationError, Refusal
 from ..isolation.scope import Scope
 from ..isolation.streams import derive_seed
 from .records import Epoch
-
-_EMPTY_SCOPE = Scope()
 
 
 class Worker:
@@ -24,16 +23,12 @@ class Worker:
 
     def __init__(self, number: int, count: int, scope: Scope) -> None:
         self.number, self.count, self.scope = number, count, scope
-        self._ticket = scope.ticket
+        self._ticket, self.rows = scope.ticket, Rows()
+        self._sample_start, self.fastest_sample = -math.inf, math.inf  # seconds, in this batch
         self._stopping = self.failure_raised = self._initialised = False
         self.activity: Callable[[], str] = lambda: "starting"  # for errors and timeouts
         self._failure: BaseException | None = None  # of its start; every later part raises it
-        self._opened: object = None  # from `Route.open`; kept here to be dropped on this thread
-
-    @classmethod
-    def for_training_thread(cls) -> "Worker":
-        """Returns a worker without a dataset, for parts that run inline."""
-        return cls(0, 1, _EMPTY_SCOPE)
+        self._opened: object = None  # from `Fetcher.open`; kept here to be dropped on this thread
 
     @property
     def dataset(self) -> Any:
@@ -45,6 +40,7 @@ class Worker:
     def release(self) -> None:
         with self._ticket.ending() if self._ticket else nullcontext():
             self._opened = self._failure = None
+            self.rows = Rows()
             self.activity = lambda: "stopping"
             self.scope.release()
 
@@ -64,18 +60,17 @@ class Worker:
             shard = self.number * epoch.world_size + epoch.rank
             graph_settings.apply_sharding(self.dataset, self.count * epoch.world_size, shard)
 
-    def begin(self, epoch: Epoch, opener: Callable[["Worker"], object], reseeds: bool) -> None:
+    def begin(self, epoch: Epoch, opener: Callable[["Worker"], object]) -> None:
         """Starts an epoch: calls worker_init_fn if it is the first, and then `opener`."""
         try:
-            self._past_the_gate(self._begin, epoch, opener, reseeds)
+            self._past_the_gate(self._begin, epoch, opener)
             self._failure = None
         except BaseException as error:
             self._failure, self.failure_raised = error, False
 
-    def _begin(self, epoch: Epoch, opener: Callable[["Worker"], object], reseeds: bool) -> None:
+    def _begin(self, epoch: Epoch, opener: Callable[["Worker"], object]) -> None:
         self.scope.start()
-        if reseeds:
-            self.reseed(epoch, "init", self.number)
+        self.reseed(epoch, "init", self.number)
         init = self.scope.code.worker_init_fn
         if init and epoch.settings.threaded and not self._initialised:
             self.activity = lambda: "in worker_init_fn"
@@ -86,11 +81,12 @@ class Worker:
         self._opened = None  # the last epoch's iterator ends before the next one starts
         self._opened = opener(self)
 
-    def run(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
-        """Runs one part of a batch."""
+    def run(self, load: Callable[["Worker", Any], object]) -> object:
+        """Makes one batch, with what `Fetcher.open` has returned."""
         self.raise_start_failure()
+        self._sample_start, self.fastest_sample = -math.inf, math.inf
         try:
-            return self._past_the_gate(function, self, self._opened, *arguments)
+            return self._past_the_gate(load, self, self._opened)
         finally:
             self.activity = lambda: "between batches"  # the last one may refer to the batch
 
@@ -101,22 +97,33 @@ class Worker:
 
     def reseed(self, epoch: Epoch, *position: int | str) -> None:
         """With `seed=`, makes the draws that follow depend on `position` alone."""
-        if epoch.settings.seeded and self.scope.streams:  # it has none if it runs no user code
+        if epoch.settings.seeded and self.scope.reseeder:  # it has none if it runs no user code
             self.scope.restart_randomness(derive_seed(epoch.key, *position))
 
     def between_samples(self) -> None:
-        """Ends the part if the pool has stopped, and waits while the gate is closed."""
+        """Ends the batch if the pool has stopped, and waits while the gate is closed."""
         if self._stopping:
             raise Interrupted
+        before, self._sample_start = self._sample_start, perf_counter()
+        if self._sample_start - before < self.fastest_sample:
+            self.fastest_sample = self._sample_start - before
         if self._ticket:
             self._ticket.between_samples()
 
     def collate(self, samples: Any, staging: Staging | None) -> tuple[Any, float]:
-        """Returns the batch, and the seconds that it took."""
+        """Returns the batch, and the seconds that it took. It may empty `samples`."""
         self.activity, start = lambda: "in collate_fn", perf_counter()
         with profiled("collate"):
-            batch = collate_into(staging, self.scope.code.collate_fn, samples)
+            if self.rows.may_spare_a_copy:
+                batch = collate_into(staging, self.rows.collate, samples, is_default=True)
+            else:
+                batch = collate_into(staging, self.scope.code.collate_fn, samples)
         return batch, perf_counter() - start
+
+    def note_on(self, error: BaseException) -> None:
+        note = f"Raised in DataLoader worker {self.number}, {self.activity()}."
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
 
     def _past_the_gate(self, function: Callable[..., object], *arguments: object) -> object:
         """An error keeps its type and traceback, and gains a note."""
@@ -131,16 +138,9 @@ class Worker:
                 raise Refusal
             return result
         except (Exception, Refusal) as error:
-            note = f"Raised in DataLoader worker {self.number}, {self.activity()}."
             if ticket and ticket.refusal:
                 refused = IsolationError(ticket.refusal)
-                refused.add_note(note)
+                self.note_on(refused)
                 raise refused.with_traceback(error.__traceback__) from None
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
+            self.note_on(error)
             raise
-
-
-def part(function: Callable[..., object], *arguments: object, worker: int | None = None) -> Part:
-    """Makes a part that calls `function(worker, what Route.open returned, *arguments)`."""
-    return Part(lambda runner: runner.run(function, arguments), worker)

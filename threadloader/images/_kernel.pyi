@@ -1,16 +1,13 @@
+from collections.abc import Callable
 from typing import Any
 
 def run(
     sources: tuple[Any, ...],
     programs: tuple[bytes, ...],
     out: Any,
-    width: int,
-    height: int,
-    channels: int,
     channels_last: bool,
+    is_large: bool,
     table: Any,
-    key: int,
-    position: int,
     max_pixels: float,
     reduced_decode: bool,
     instruction_set: str,
@@ -19,9 +16,29 @@ def run(
 ) -> list[tuple[int, int]]:
     """Fills `out` with one sample per source; returns (offset, status) of those it could not make.
 
-    A source is a path, a file's bytes, or uint8 pixels of shape (height, width) or with 1, 3 or 4
-    channels. Sample i draws from `key` and `position + i`. `progress` is four doubles: the offset
-    being worked on, and the running totals of seconds spent reading, decoding and transforming.
+    A source is a JPEG file's bytes, or uint8 pixels of shape (height, width) or with 1, 3 or 4
+    channels. `progress` is a kernel.Progress.
+    """
+
+def draw(
+    plan: bytes, size: tuple[int, int], state: Any, flavour: int, exp: Callable[[float], float], /
+) -> tuple[bytes, tuple[int, int], int] | int:
+    """Returns one image's program, its size after that and a bit for each opcode, or else a status.
+
+    `state` is that of a torch.Generator, which it advances. It may be None if nothing is drawn.
+    """
+
+def uniform(state: Any, flavour: int, low: float, high: float, /) -> float: ...
+def up_to(state: Any, most: int, /) -> int: ...
+def seed(state: Any, value: int, /) -> None: ...
+def open_jpegs(
+    sources: tuple[Any, ...], most_bytes: int, progress: Any, /
+) -> list[tuple[Any, str | None, tuple[int, int], int, bool] | None]:
+    """Reads and checks paths or bytes, until about a megabyte has come together.
+
+    None stands for any other source, and for a path that is no readable JPEG of at most that size.
+    A path's contents come as a read-only buffer.
+    The mode is None unless csrc/header.h finds the file plain.
     """
 
 def jpeg_size(data: bytes, max_pixels: float, predictable: bool, /) -> tuple[int, int] | None:

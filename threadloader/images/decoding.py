@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,10 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _HOLDERS_OF_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+_CLIPPED = (
+    "This folder has 16-bit grey files, and Pillow clips every level above 255 to white, as it "
+    "does under torch's loader. threadloader.datasets.ImageFolder keeps their top 8 bits instead."
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,18 @@ def decode(data: bytes, name: str, exif_orientation: bool = False) -> Image.Imag
             local.report[DECODED, f"Pillow ({file.format})"] += 1
         image = _to_rgb(file)
         return _turn(image, _orientation_of(file)) if exif_orientation else image
+
+
+def decode_as_torchvision(data: bytes, name: str) -> Image.Image:
+    """The same, with none of our departures from Pillow."""
+    with _naming(name):
+        return to_rgb_as_torchvision(Image.open(io.BytesIO(data)))
+
+
+def to_rgb_as_torchvision(file: Image.Image) -> Image.Image:
+    if _is_deep_grey(file):
+        warnings.warn(_CLIPPED, stacklevel=1)
+    return file.convert("RGB")
 
 
 def upright(image: Image.Image) -> Image.Image:
@@ -80,7 +97,7 @@ def jpeg_turn(data: bytes, name: str) -> tuple[Image.Transpose | None, dict[Any,
     return turn, file.info if turn is None else _without_orientation(file.info)
 
 
-def channels(data: bytes) -> int:
+def channels(data: bytes | memoryview) -> int:
     """Returns the number of channels, 1 or 3, of a JPEG that the kernel has accepted."""
     at = 2
     while data[at + 1] not in _STARTS_OF_FRAME:
@@ -135,9 +152,13 @@ def _has_too_many_scans(data: bytes) -> bool:
     return scans > MAX_SCANS
 
 
-def _to_rgb(file: Image.Image) -> Image.Image:
+def _is_deep_grey(file: Image.Image) -> bool:
     # Mode I also stands for signed and 32-bit samples, whose range nothing tells.
-    if not (file.mode.startswith("I;16") or file.mode == "I" and file.format in ("PNG", "PPM")):
+    return file.mode.startswith("I;16") or file.mode == "I" and file.format in ("PNG", "PPM")
+
+
+def _to_rgb(file: Image.Image) -> Image.Image:
+    if not _is_deep_grey(file):
         return file.convert("RGB")
     # Pillow would clip these to white. The top 8 bits are what it keeps of 16-bit colour.
     file.load()

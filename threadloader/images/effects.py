@@ -22,18 +22,25 @@ _OTHER_ON_TENSORS = (kinds.Contrast, kinds.Saturation, kinds.Hue, kinds.Gray, ki
 _FORGETFUL = (kinds.Brightness, kinds.Contrast, kinds.Hue, kinds.Gray, kinds.Blur, kinds.Erase)
 
 
-def apply(effect: kinds.Effect, image: DeferredImage) -> DeferredImage:
-    result = _apply(effect, image, on_tensor=image.table is not None)
+def apply(effect: kinds.Effect, image: DeferredImage, on_tensor: bool) -> DeferredImage:
+    result = _apply(effect, image, on_tensor)
     if isinstance(effect, _FORGETFUL) and result.mode == "RGB":
         result.info = None
     return result
+
+
+def needs_pixels(effect: kinds.Effect, on_tensor: bool) -> bool:
+    """Whether the kernel lacks it, so that OpenCV carries it out, within a tolerance."""
+    if isinstance(effect, kinds.Warp) and effect.is_shift():
+        return False
+    return type(effect) is kinds.Blur or on_tensor and isinstance(effect, _OTHER_ON_TENSORS)
 
 
 def _apply(effect: kinds.Effect, image: DeferredImage, on_tensor: bool) -> DeferredImage:
     if on_tensor and isinstance(effect, kinds.Warp) and effect.is_shift():
         shift = kinds.Warp(InterpolationMode.NEAREST, effect.fill, shift=effect.shift)
         return pillow.warp(image, shift)
-    if type(effect) is kinds.Blur or on_tensor and isinstance(effect, _OTHER_ON_TENSORS):
+    if needs_pixels(effect, on_tensor):
         from . import opencv  # which free-threaded Python lacks
 
         return image.with_pixels(opencv.apply(effect, image.to_array()))
@@ -47,12 +54,12 @@ def _apply(effect: kinds.Effect, image: DeferredImage, on_tensor: bool) -> Defer
         case kinds.Gray(channels):
             return image.convert("L") if channels == 1 else image.convert("L").convert("RGB")
         case kinds.Posterize():
-            return image.then("point", encode(Opcode.POSTERIZE, effect.mask))
+            return image.then(encode(Opcode.POSTERIZE, effect.mask))
         case kinds.Solarize(threshold):
             least = math.ceil(np.float32(threshold) if on_tensor else threshold)
-            return image.then("point", encode(Opcode.SOLARIZE, min(max(least, 0), 256)))
+            return image.then(encode(Opcode.SOLARIZE, min(max(least, 0), 256)))
         case kinds.Invert():
-            return image.then("point", encode(Opcode.SOLARIZE, 0))
+            return image.then(encode(Opcode.SOLARIZE, 0))
         case kinds.AutoContrast():
             return image.autocontrast()
         case kinds.Equalize():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,36 +10,59 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..isolation.current import current
 from ..transforms.base import Step, Transform
-from . import hooks, kernel
+from . import compose, hooks, kernel, pending
 from .decoding import Options
-from .image import open_image
+from .draws import KernelDraws
+from .image import DeferredImage
 from .local import local
-from .pipeline import describe, make_stages, run, to_pil_or_tensor
+from .opening import open_image
+from .plan import Plan
+from .planning import Fidelity, describe, make_plan, split
+from .recognise import flatten
 
 _FILES = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 class Fused(Transform):
-    _is_plain_chain = True
-
     def __init__(self, transform: Step, options: Options) -> None:
         self.transforms = (transform,)
         self._options = options
-        self._stages = make_stages([transform])
+        plan = partial(make_plan, size=None, fidelity=Fidelity.TOLERANT)
+        self._runs = split([*flatten(transform)], "RGB", plan)
+
+    @property
+    def _plan(self) -> Plan | None:
+        """The one plan that does all of it to an RGB PIL image, if there is one."""
+        is_whole = len(self._runs) == 1 and not self._options.exif_orientation
+        return self._runs[0].plan if is_whole else None
 
     def __call__(self, image: Any, *others: Any) -> Any:
         if not others and not isinstance(image, tuple | list | Mapping):
-            value = open_image(image, self._options)
-            if kernel.MISSING:
-                return self.transforms[0](value)
-            return to_pil_or_tensor(run(self._stages, value))
+            return self._on_image(open_image(image, self._options))
         if local.defers:
             return self._on_sample(image, others)
         with hooks.deferred_images():
             result = self._on_sample(image, others)
             hooks.finish(result)
             return result
+
+    def _on_image(self, value: Any) -> Any:
+        for plan, mode, steps in self._runs:
+            done = plan.count
+            if done and type(value) is DeferredImage:
+                draws = KernelDraws(current.streams)
+                try:
+                    value = plan.make(plan.draw(value, draws), draws)
+                finally:
+                    draws.finish()
+            elif done and (pixels := _loaded(value)) and pixels.mode == mode:
+                value = plan.apply(value, pixels)
+            else:
+                value, done = pending.as_pil(value), 0
+            value = compose.as_written(steps[done:], value)
+        return pending.as_pil(value)
 
     def _on_sample(self, first: Any, others: tuple[Any, ...]) -> Any:
         """Opens the image in a v2 sample, and gives the sample to the transform itself.
@@ -49,7 +73,7 @@ class Fused(Transform):
         leaves, layout = tree_flatten(sample)
         image = _image_in(sample, leaves)
         if place := [at for at, leaf in enumerate(leaves) if leaf is image][:1]:
-            leaves[place[0]] = to_pil_or_tensor(open_image(image, self._options))
+            leaves[place[0]] = pending.as_pil(open_image(image, self._options))
             sample = tree_unflatten(leaves, layout)
         return self.transforms[0](*sample) if others else self.transforms[0](sample)
 
@@ -57,14 +81,13 @@ class Fused(Transform):
         return type(self), (self.transforms[0], self._options)
 
     def __repr__(self) -> str:
-        return f"fuse({describe(self._stages)})"
+        return f"fuse({describe(self._runs)})"
 
 
-class FusedUpright(Fused):
-    """A fused transform that first turns the image as its EXIF says.
-
-    It is not a Compose, since a pipeline that took it apart into steps would lose the turning.
-    """
+def _loaded(value: Any) -> DeferredImage | None:
+    if pending.is_pillows(value):
+        value.load()
+    return pending.at_hand(value)
 
 
 def _image_in(sample: Any, leaves: list[Any]) -> Any:
@@ -117,5 +140,4 @@ def fuse(transform: Step, *, exif_orientation: bool = False, reduced_decode: boo
     if not callable(transform):
         raise TypeError(f"transform must be callable, got {type(transform).__name__}")
     kernel.warn_if_missing()
-    kind = FusedUpright if exif_orientation else Fused
-    return kind(transform, Options(exif_orientation, reduced_decode))
+    return Fused(transform, Options(exif_orientation, reduced_decode))

@@ -5,7 +5,6 @@ import sys
 import threading
 import warnings
 from array import array
-from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
 from time import perf_counter
@@ -14,9 +13,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from PIL import Image
 
+from ..transforms.operations import Size
 from . import decoding
 from .local import deferring
-from .program import Size
+from .program import Opcode
 
 try:
     from . import _kernel
@@ -41,10 +41,12 @@ else:
     MISSING = None
     INSTRUCTION_SET = _kernel.instruction_sets()[0]
 
-Source = str | bytes | np.ndarray  # a path, a file's bytes, or uint8 pixels: (H, W) or (H, W, C)
-Failures = list[tuple[int, Exception]]
+Source = Any  # a buffer with a JPEG file, or an array of uint8 pixels: (H, W) or (H, W, C)
+# A file's bytes. If it is a plain JPEG, also its mode, size, header's length and if it has tags.
+OpenedJpeg = tuple[Any, str | None, Size, int, bool]
 
 IDENTITY_TABLE = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
+_LARGE_BYTES = 8 << 20  # of a batch that would not stay in the cache until it is read
 
 
 class Status(IntEnum):
@@ -69,15 +71,28 @@ _ERRORS = {
 class Progress(array):
     """What the kernel reports while it runs; other threads may read it."""
 
-    CURRENT, READ, DECODE, TRANSFORM = range(4)
+    CURRENT, READ, DECODE, TRANSFORM, OPCODES = range(5)
 
     def __new__(cls) -> "Progress":
-        return cast(Progress, super().__new__(cls, "d", bytes(32)))
+        return cast(Progress, super().__new__(cls, "d", bytes(40)))
+
+    def since(self, before: "array[float]") -> dict[str, float]:
+        """The seconds by stage since `before`, which is a copy of this."""
+        stages = {"read": self.READ, "decode": self.DECODE, "transform": self.TRANSFORM}
+        return {stage: self[slot] - before[slot] for stage, slot in stages.items()}
+
+    def take_operations(self) -> list[str]:
+        """Names the operations that have run since the last call."""
+        bits, self[self.OPCODES] = int(self[self.OPCODES]), 0
+        return _names_of(bits)
+
+
+@cache
+def _names_of(bits: int) -> list[str]:
+    return [code.name.lower() for code in Opcode if bits >> code & 1]
 
 
 class _Thread(threading.local):
-    """Each thread's Progress, for the calls that bring none of their own."""
-
     def __init__(self) -> None:
         self.progress = Progress()
 
@@ -85,14 +100,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def seconds_spent() -> float:
-    """This thread's total time in the kernel, which is time without the GIL."""
-    return _thread.progress[Progress.DECODE] + _thread.progress[Progress.TRANSFORM]
+def progress() -> Progress:
+    """This thread's running totals. They are times without the GIL."""
+    return _thread.progress
 
 
-def seconds_decoding() -> float:
-    """This thread's total time in decoding, which is what a cache can save."""
-    return _thread.progress[Progress.DECODE]
+def error_for(status: int, name: str) -> Exception:
+    kind, reason = _ERRORS[Status(status)]
+    return kind(f"cannot transform {name}: {reason}")
 
 
 @cache
@@ -116,6 +131,11 @@ def predictable_jpeg_size(data: bytes) -> Size | None:
     return _kernel.jpeg_size(data, math.inf, True)
 
 
+def open_jpegs(sources: tuple[Any, ...], most_bytes: int) -> list[OpenedJpeg | None]:
+    """Reads and checks the first few of these paths or bytes. See `_kernel.open_jpegs`."""
+    return _kernel.open_jpegs(sources, most_bytes, _thread.progress)
+
+
 def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     """Writes the value of each level, in a table of one channel."""
     _kernel.look_up(np.ascontiguousarray(levels), table[0], out)
@@ -132,13 +152,13 @@ def read_whole_file(path: str, size: int) -> tuple[bytes | None, float]:
 class Options(NamedTuple):
     """How `render` reads its sources."""
 
-    name_of: Callable[[int], str] = lambda offset: "the image"  # for errors
+    name: str = "the image"  # for errors
     reduced_decode: bool = False
-    key: int = 0  # source i draws from this and `position + i`
-    position: int = 0
-    progress: Progress | None = None
     checks_size: bool = True  # against PIL.Image.MAX_IMAGE_PIXELS
-    opened: Any = None  # a deferred image's OpenedJpeg, if its thread has a cache
+    opened: Any = None  # the cache's handle on the file, if its thread has a cache
+
+
+CHECKED = Options(checks_size=False)
 
 
 def render(
@@ -147,45 +167,32 @@ def render(
     out: np.ndarray,
     channels_last: bool,
     table: np.ndarray,
-    options: Options,
-) -> Failures:
+    options: Options = CHECKED,
+) -> None:
     """Makes out[i] from sources[i] and programs[i], with each level looked up in `table`.
 
-    `out` is contiguous, of shape (N, C, H, W) or (N, H, W, C). Four channels are RGB as Pillow
-    holds it. Returns the offset and the error of each sample that failed.
+    `out` is contiguous, of shape (N, C, H, W) or (N, H, W, C), and one image needs no N. Four
+    channels are RGB as Pillow holds it.
     """
-    name_of, reduced_decode, key, position, progress, checks_size, _ = options
-    if channels_last:
-        _, height, width, channels = out.shape
-    else:
-        _, channels, height, width = out.shape
-    progress, limit = progress or _thread.progress, _pixel_limit() if checks_size else math.inf
-    failures: Failures = []
+    name, reduced, checks_size, _ = options
+    limit = _pixel_limit() if checks_size else math.inf
     for offset, status in _kernel.run(
-        *(sources, programs, out, width, height, channels, channels_last, table),
-        *(key, position, limit, reduced_decode, INSTRUCTION_SET, progress),
+        sources,
+        programs,
+        out,
+        channels_last,
+        getattr(out.base, "nbytes", 0) >= _LARGE_BYTES,
+        table,
+        limit,
+        reduced,
+        INSTRUCTION_SET,
+        _thread.progress,
     ):
-        progress[Progress.CURRENT] = offset
-        name = name_of(offset)
-        try:
-            if status != Status.DECLINED:
-                kind, reason = _ERRORS[Status(status)]
-                raise kind(f"cannot transform {name}: {reason}")
-            pixels, row = _decode(sources[offset], name, progress), slice(offset, offset + 1)
-            alone = Options(lambda _, name=name: name, False, key, position + offset)  # type: ignore[misc]
-            for _, error in render((pixels,), programs[row], out[row], channels_last, table, alone):
-                raise error
-        except Exception as error:
-            failures.append((offset, error))
-    return failures
-
-
-def _decode(source: Any, name: str, progress: Progress) -> np.ndarray:
-    start = perf_counter()
-    data = decoding.read(source, name) if isinstance(source, str) else source
-    read = perf_counter()
-    with deferring(False):  # or the file would come back to the kernel
-        pixels = np.asarray(decoding.decode(data, name))
-    progress[Progress.READ] += read - start
-    progress[Progress.DECODE] += perf_counter() - read
-    return pixels
+        if status != Status.DECLINED:
+            raise error_for(status, name)
+        start = perf_counter()
+        with deferring(False):  # or the file would come back to the kernel
+            pixels = np.asarray(decoding.decode(bytes(sources[offset]), name))
+        _thread.progress[Progress.DECODE] += perf_counter() - start
+        row = out if out.ndim == 3 else out[offset]
+        render((pixels,), (programs[offset],), row, channels_last, table, Options(name))

@@ -4,15 +4,16 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 from weakref import ref
 
 import numpy as np
 
-from ..cache.cache import Cache
+from ..transforms.operations import Size
 
 # What became of a thread's images, for explain(). A key is one of these and a name.
 DECODED, RAN, ASKED = "decoded by", "ran in the kernel", "asked for pixels"
+STEPS = "steps"  # with the text of a plan that has run
 BY_KERNEL = DECODED, "the kernel"
 # Files that the cache served, and those of them that needed no decoding.
 HITS, SPARED = ("cache", "hits"), ("cache", "spared")
@@ -20,6 +21,22 @@ HITS, SPARED = ("cache", "hits"), ("cache", "spared")
 PIXEL_BYTES, DECODE_SECONDS = ("cost", "pixel bytes"), ("cost", "decoding")
 SAMPLES, SECONDS = ("cost", "samples"), ("cost", "seconds")
 Report = Counter[tuple[str, str]]
+
+
+class FileCache(Protocol):
+    """What opening and loading an image ask of a loader's cache."""
+
+    def read(self, path: str) -> bytes | None:
+        """The file's bytes, or None if the caller has to read them itself."""
+
+    def open(self, path: str, pillows_open: Callable[[Any], Any]) -> Any:
+        """The file opened from the bytes that `read` gives, or None."""
+
+    def load(self, file: Any, load: Callable[[Any], Any]) -> Any:
+        """Stands for `load(file)`, in which Pillow decodes the file."""
+
+    def handle(self, data: bytes, size: Size, reduced: bool = False, stream: Any = None) -> Any:
+        """The `opened` of a JPEG's kernel.Options."""
 
 
 class _Local(threading.local):
@@ -31,8 +48,9 @@ class _Local(threading.local):
         self.recent: list[ref[Any]] = []  # PIL images that may still be deferred
         self.recent_bytes = 0  # of the sources that they may be holding
         self.older: dict[int, ref[Any]] = {}  # those that were left deferred, by their id
-        self.stages: dict[type, Any] = {}  # see compose.py
-        self.cache: Cache | None = None  # for the files that this thread opens
+        self.jpegs: list[tuple[str, Size]] = []  # loaded, and not yet in the report
+        self.watches: dict[Any, Any] = {}  # for one batch: see compose.py
+        self.cache: FileCache | None = None  # for the files that this thread opens
         self.latest_read: tuple[bytes | None, str | None, bool] = None, None, False  # and if a hit
 
 
@@ -42,35 +60,29 @@ local = _Local()
 @contextmanager
 def reporting() -> Iterator[Report]:
     """Within the block, counts what becomes of this thread's images."""
-    outer, local.report = local.report, Counter()
+    outer, local.report, local.jpegs = (local.report, local.jpegs), Counter(), []
     try:
         yield local.report
     finally:
-        local.report = outer
-
-
-@contextmanager
-def allocating(empty: Callable[..., np.ndarray]) -> Iterator[None]:
-    """Within the block, this thread's tensors take their memory from `empty`."""
-    outer, local.empty = local.empty, empty
-    try:
-        yield
-    finally:
-        local.empty = outer
+        if jpegs := local.jpegs:
+            local.report[BY_KERNEL] += len(jpegs)
+            local.report[PIXEL_BYTES] += sum(len(mode) * x * y for mode, (x, y) in jpegs)
+        local.report, local.jpegs = outer
 
 
 @contextmanager
 def deferring(defers: bool) -> Iterator[None]:
     """Switches the hooks on or off for this thread."""
     before, local.defers = local.defers, defers
+    watches, local.watches = local.watches, {}
     try:
         yield
     finally:
-        local.defers = before
+        local.defers, local.watches = before, watches
 
 
 @contextmanager
-def caching(cache: Cache | None) -> Iterator[None]:
+def caching(cache: FileCache | None) -> Iterator[None]:
     """Within the block, the files that this thread opens go through `cache`."""
     before, local.cache = local.cache, cache
     try:

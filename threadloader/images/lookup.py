@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 
 from ..transforms.base import Step
+from . import kernel
 from .image import DeferredImage
 from .kernel import IDENTITY_TABLE
-from .local import RAN, deferring, local
+from .local import deferring, local
 from .recognise import NotNative
 
 _IN_NUMPY = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.float64: "f8"}
@@ -27,9 +28,8 @@ def ramp(mode: str) -> Image.Image:
 
 
 class LookupTable:
-    def __init__(self, result: torch.Tensor, mode: str, keeps_layout: bool) -> None:
-        """`result` is what the conversions made of `ramp(mode)`. With `keeps_layout`, tensors get
-        its strides too; otherwise they are contiguous."""
+    def __init__(self, result: torch.Tensor, mode: str) -> None:
+        """`result` is what the conversions made of `ramp(mode)`. Tensors get its layout too."""
         plain = result.as_subclass(torch.Tensor)
         if (
             plain.shape != (len(mode), 2, 256)
@@ -38,17 +38,16 @@ class LookupTable:
             or plain.is_complex()
         ):
             raise NotNative("it does not map each level to one plain value")
-        self._result = result
-        self._channels_last = keeps_layout and plain.stride(0) == 1
+        self._result, self._channels = result, len(mode)
+        self.channels_last = plain.stride(0) == 1
         self.values = plain[:, 0].cpu().contiguous()  # shape (channels, 256)
         raw = self.values.expand(3, 256).contiguous().view(torch.uint8).numpy()
         self.raw = raw.view(f"u{self.values.element_size()}")  # for the kernel
         self._dtype = np.dtype(_IN_NUMPY.get(result.dtype, f"i{self.raw.itemsize}"))
+        self._is_plain = type(result) is torch.Tensor and result.dtype in _IN_NUMPY
 
     @classmethod
-    def after(
-        cls, step: Step, table: "LookupTable | None", mode: str, keeps_layout: bool
-    ) -> "LookupTable | None":
+    def after(cls, step: Step, table: "LookupTable | None", mode: str) -> "LookupTable | None":
         """Returns the table for `step` applied after `table`, which is None for a PIL image.
 
         Returns None if the step leaves a PIL image.
@@ -59,20 +58,23 @@ class LookupTable:
         except Exception as error:
             why = "it takes a tensor" if table is None else f"it fails here: {error}"
             raise NotNative(why) from None
-        return cls(result, mode, keeps_layout) if isinstance(result, torch.Tensor) else None
+        return cls(result, mode) if isinstance(result, torch.Tensor) else None
 
     def render(self, image: DeferredImage) -> torch.Tensor:
         """The tensor that the conversions would make of the image."""
-        (width, height), channels = image.size, len(image.mode)
-        local.report[RAN, "conversion to a tensor"] += 1
-        if self._channels_last:
-            out = local.empty((height, width, channels), self._dtype)
-            out = image.render(out, True, self.raw).transpose(2, 0, 1)
+        return self.render_program(image, None, image.size)
+
+    def render_program(self, source: Any, program: bytes | None, size: Any) -> torch.Tensor:
+        """The same for a source and its program, or else for a DeferredImage."""
+        (width, height), channels, is_last = size, self._channels, self.channels_last
+        shape = (height, width, channels) if is_last else (channels, height, width)
+        out = local.empty(shape, self._dtype)
+        if program is None:
+            source.render(out, is_last, self.raw)
         else:
-            out = image.render(local.empty((channels, height, width), self._dtype), False, self.raw)
-        tensor = torch.from_numpy(out)
-        dtype = self.values.dtype
-        return self.as_sample(tensor if dtype in _IN_NUMPY else tensor.view(dtype))
+            kernel.render((source,), (program,), out, is_last, self.raw)
+        tensor = torch.from_numpy(out.transpose(2, 0, 1) if is_last else out)
+        return tensor if self._is_plain else self.as_sample(tensor.view(self.values.dtype))
 
     def as_tensor(self, raw: np.ndarray) -> torch.Tensor:
         """Looked-up values as the dtype that they stand for."""

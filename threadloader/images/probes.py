@@ -91,6 +91,7 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "equalize": lambda image, pixels: [(ImageOps.equalize(image), pixels.equalize())],
     **{code.name.lower(): _enhanced(kind) for kind, code in ENHANCERS.items()},
 }
+OPERATIONS = tuple(_PROBES)
 
 
 @cache
@@ -107,7 +108,3 @@ def is_exact(operation: str) -> bool:
             )
     except Exception:  # a Pillow whose insides have changed
         return False
-
-
-def kernel_equals_pillow() -> bool:
-    return all(map(is_exact, _PROBES))

@@ -9,8 +9,6 @@ from PIL import Image
 
 from .local import deferring
 
-Size = tuple[int, int]  # width, height
-
 MAX_INSTRUCTIONS = 64
 MAX_ARGUMENT = 1 << 28
 MAX_BLUR_RADIUS = 1024
@@ -27,22 +25,29 @@ class Opcode(IntEnum):
     RESIZE = 2
     FLIP = 3
     TRANSPOSE = 4
-    CENTER_CROP = 5
-    RANDOM_CROP = 6
-    RESIZE_SHORT = 7
-    RANDOM_AREA = 8
-    TABLE = 9
-    BRIGHTNESS = 10
-    SATURATION = 11
-    CONTRAST = 12
-    SHARPNESS = 13
-    HUE = 14
-    SOLARIZE = 15
-    POSTERIZE = 16
-    AUTOCONTRAST = 17
-    EQUALIZE = 18
-    BLUR = 19
-    WARP = 20
+    TABLE = 5
+    BRIGHTNESS = 6
+    SATURATION = 7
+    CONTRAST = 8
+    SHARPNESS = 9
+    HUE = 10
+    SOLARIZE = 11
+    POSTERIZE = 12
+    AUTOCONTRAST = 13
+    EQUALIZE = 14
+    BLUR = 15
+    WARP = 16
+    GREY = 17
+    # The rest are for plans, from which the kernel draws programs.
+    CENTER_CROP = 18
+    RANDOM_CROP = 19
+    PAD_TO = 20
+    RESIZE_SHORT = 21
+    RANDOM_AREA = 22
+    JITTER = 23
+    CHANCE = 24
+    PICK = 25
+    SKIP = 26
 
 
 class PassOrder(IntEnum):
@@ -65,6 +70,11 @@ def encode(*numbers: float) -> bytes:
 def decode(instruction: bytes) -> tuple[Opcode, list[float]]:
     code, *arguments = struct.unpack_from(f"{NUMBERS_IN_INSTRUCTION}d", instruction)
     return Opcode(int(code)), arguments
+
+
+def opcodes_in(instructions: bytes) -> set[Opcode]:
+    """For instructions that hold no table."""
+    return set(map(Opcode, map(int, memoryview(instructions).cast("d")[::NUMBERS_IN_INSTRUCTION])))
 
 
 def encode_colour(red: int, green: int, blue: int) -> int:

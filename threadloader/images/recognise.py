@@ -23,6 +23,8 @@ Drawer = augmentation.Augmentation | branching.Branching
 _CONVERSIONS = {
     "ConvertImageDtype",
     "Identity",
+    "MaybePILToTensor",
+    "MaybeToTensor",
     "Normalize",
     "PILToTensor",
     "ToDtype",
@@ -65,12 +67,17 @@ BEHAVIOUR = (
     *("_apply_image_or_video_transform", "_augmentation_space", "_get_random_item"),
     *("_call_kernel", "_draw", "_generate_value", "_get_params", "_transform"),
 )
-_LIBRARIES = ("threadloader.images.", "torchvision.transforms.", "torch.nn.modules.")
+_LIBRARIES = ("threadloader.transforms.", "torchvision.transforms.", "torch.nn.modules.")
 _TIMM = "timm.data.transforms"
+TIMM_CROP = "RandomResizedCropAndInterpolation"
+_CHAINS = ("Compose", "ModuleList", "Sequential")
+_NAMES = {*_CONVERSIONS, *_GEOMETRY_STEPS, *_DRAWING_STEPS, *_CHAINS, TIMM_CROP}
 
 
 class NotNative(Exception):
     """Says why a step has to run as written."""
+
+    chooser: Any = None  # see Plan
 
 
 def is_v2(step: Step) -> bool:
@@ -80,13 +87,14 @@ def is_v2(step: Step) -> bool:
 def known_name(step: Step) -> str | None:
     """The class name of a library's transform whose behaviour nobody has replaced."""
     kind = type(step)
-    if not kind.__module__.startswith(_LIBRARIES):
+    libraries = (_TIMM,) if kind.__module__ == _TIMM else _LIBRARIES
+    if not kind.__module__.startswith(libraries):
         return None
     if getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None):
         return None
     for method in filter(None, (getattr(step, name, None) for name in BEHAVIOUR)):
         home = getattr(method, "__globals__", {}).get("__name__", "")
-        if not home.startswith(_LIBRARIES) or getattr(method, "__self__", step) is not step:
+        if not home.startswith(libraries) or getattr(method, "__self__", step) is not step:
             return None
     return kind.__name__
 
@@ -94,7 +102,7 @@ def known_name(step: Step) -> str | None:
 def flatten(transform: Any) -> Iterator[Step]:
     """The steps of nested Compose and Sequential objects, in the order in which they run."""
     name = known_name(transform)
-    if name == "Compose" or (name and vars(type(transform)).get("_is_plain_chain")):
+    if name == "Compose":
         for step in transform.transforms:
             yield from flatten(step)
     elif name == "Sequential":
@@ -106,15 +114,11 @@ def flatten(transform: Any) -> Iterator[Step]:
 
 def is_conversion(step: Step) -> bool:
     """Whether a lookup table can stand for the step."""
-    if type(step).__name__ in _CONVERSIONS:
-        return known_name(step) is not None
-    return is_timm_conversion(step)
+    return type(step).__name__ in _CONVERSIONS and known_name(step) is not None
 
 
-def is_timm_conversion(step: Step) -> bool:
-    kind = type(step)
-    is_named = kind.__name__ in ("MaybePILToTensor", "MaybeToTensor")
-    return is_named and kind.__module__ == _TIMM == kind.__call__.__globals__["__name__"]
+def may_be_known(kind: type) -> bool:
+    return kind.__name__ in _NAMES and kind.__module__.startswith((*_LIBRARIES, _TIMM))
 
 
 def as_geometry(step: Step) -> geometry.Geometry | None:

@@ -7,7 +7,7 @@ import sys
 from operator import attrgetter
 from typing import Any
 
-from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps
+from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, JpegImagePlugin
 
 _ENHANCERS = ("Brightness", "Color", "Contrast", "Sharpness")
 _IMAGE_METHODS = "convert copy crop filter load point resize rotate tobytes transform transpose"
@@ -18,13 +18,14 @@ _PILLOW = {
     ImageFile: ["ImageFile.load"],
     ImageFilter: ["BoxBlur.filter", "GaussianBlur.filter"],
     ImageOps: ["autocontrast", "equalize", "expand", "invert", "posterize", "solarize"],
+    JpegImagePlugin: ["jpeg_factory", "JpegImageFile._open", "JpegImageFile.load_read"],
 }
 _PILLOW_GETTERS = [(module, attrgetter(*names)) for module, names in _PILLOW.items()]
 _TORCHVISION = [
     f"torchvision.transforms.{name}"
     for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
 ]
-_LIBRARIES = {"PIL", "torchvision", "torch", "threadloader", "typing", "builtins"}
+_LIBRARIES = {"PIL", "torchvision", "timm", "torch", "threadloader", "typing", "builtins"}
 
 _latest: list[tuple[list[Any], str | None]] = [([], None)]  # what was looked at, and the answer
 
@@ -42,7 +43,7 @@ def is_replacement(value: Any) -> bool:
 def replaced_function() -> str | None:
     """The name of one such function, or None. It takes microseconds while nothing changes."""
     modules = {name: vars(sys.modules[name]) for name in _TORCHVISION if name in sys.modules}
-    pillow = [get(module) for module, get in _PILLOW_GETTERS]
+    pillow = [Image.OPEN.get("JPEG"), *(get(module) for module, get in _PILLOW_GETTERS)]
     seen, answer = _latest[0]
     if seen == [pillow, modules]:
         return answer
@@ -52,6 +53,7 @@ def replaced_function() -> str | None:
         for module, names in _PILLOW.items()
         for name in names
     }
+    functions["PIL.Image.OPEN['JPEG']"] = (pillow[0] or [None])[0]
     for module, values in modules.items():
         functions |= {f"{module}.{name}": value for name, value in values.items()}
     answer = next((name for name, value in functions.items() if is_replacement(value)), None)

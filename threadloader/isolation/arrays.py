@@ -309,6 +309,8 @@ def tensor_state(tensor: torch.Tensor, budget: Budget) -> State | None:
 
 
 def image_state(image: Any, budget: Budget) -> State:
+    if "_pending_header" in vars(image):
+        _ = image.info  # which parses it
     if "_pending_pixels" in vars(image):
         _ = image.im  # which makes them
     return Structure(image)

@@ -14,6 +14,8 @@ from typing import Any
 Choose = Callable[[], Callable[..., Any] | None]  # the worker's version, or None elsewhere
 
 
+_DIVERTED = "return (_choose() or _original)(*args, **kwargs)"
+
 patch_lock = threading.RLock()
 
 
@@ -35,6 +37,11 @@ def divert(function: Any, choose: Choose) -> Callable[..., Any]:
 
     The function is changed in place, so every reference to it follows. Returns one with its code.
     """
+    return replace_code(function, _DIVERTED, _choose=choose)
+
+
+def replace_code(function: Any, body: str, **names: Any) -> Callable[..., Any]:
+    """Gives a function a body of one line, which sees `args`, `kwargs`, `_original` and `names`."""
     function = inspect.unwrap(function)  # importing torch._dynamo wraps some
     code, cells = function.__code__, function.__closure__
     original = types.FunctionType(
@@ -42,8 +49,10 @@ def divert(function: Any, choose: Choose) -> Callable[..., Any]:
     )
     original.__kwdefaults__ = function.__kwdefaults__
     original.__annotations__ = function.__annotations__
-    function.__kwdefaults__ = {"_choose": choose, "_original": original}
-    function.__code__ = _trampoline(len(cells or ())).replace(co_name=function.__name__)
+    function.__kwdefaults__ = {**names, "_original": original}
+    function.__code__ = _trampoline(len(cells or ()), body, *names).replace(
+        co_name=function.__name__
+    )
     function.__wrapped__ = original  # for inspect
     return original
 
@@ -53,20 +62,22 @@ def diverted(function: types.FunctionType, choose: Choose) -> Any:
     code, cells = function.__code__, function.__closure__
     names: dict[str, Any] = {"co_name": code.co_name, "co_freevars": code.co_freevars}
     twin: Any = types.FunctionType(
-        _trampoline(len(cells or ())).replace(**names), function.__globals__, closure=cells
+        _trampoline(len(cells or ()), _DIVERTED, "_choose").replace(**names),
+        function.__globals__,
+        closure=cells,
     )
     twin.__kwdefaults__ = {"_choose": choose, "_original": function}
     return update_wrapper(twin, function)
 
 
 @cache
-def _trampoline(cells: int) -> types.CodeType:
-    """Code that calls what `_choose` returns. It must fit the closure of the function it enters."""
+def _trampoline(cells: int, call_through_threadloader: str, *parameters: str) -> types.CodeType:
+    """Code with that line for a body. It must fit the closure of the function it enters."""
     variables = ", ".join(f"cell{number}" for number in range(cells))
     padding = "\n" * sys._getframe().f_lineno  # so that a traceback shows the lines below
     source = f"""{padding}def outer({variables}):
-        def trampoline(*args, _choose, _original, **kwargs):
-            return (_choose() or _original)(*args, **kwargs)
+        def trampoline(*args, {", ".join(parameters)}, _original, **kwargs):
+            {call_through_threadloader}
             [{variables}]
         return trampoline"""
     names: dict[str, Any] = {}

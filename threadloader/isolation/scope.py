@@ -52,6 +52,8 @@ _NO_CODE = UserCode(None, None, None)
 class Scope:
     """A worker's state, here with the program's own objects. With a crew, it has a thread."""
 
+    diverts_draws = True  # to `streams`, if it has them
+
     def __init__(self, code: UserCode = _NO_CODE, crew: Crew | None = None) -> None:
         self._code = code
         self._generators: Sequence[Any] = ()
@@ -77,7 +79,7 @@ class Scope:
         """Makes this the calling thread's state."""
         with ExitStack() as self._contexts:
             self._enter()
-            if self.streams:
+            if self.streams and self.diverts_draws:
                 self._contexts.enter_context(self.streams.active())
             if self.reseeder:
                 self._contexts.enter_context(self.reseeder.operator_hook())
@@ -110,6 +112,16 @@ class Scope:
 
     def release(self) -> None:
         self._code, self._generators, self.reseeder = _NO_CODE, (), None
+
+
+class FrozenScope(Scope):
+    """For a worker that runs none of the user's code. It draws from its streams by name."""
+
+    diverts_draws = False
+
+    def __init__(self, code: UserCode, crew: Crew, seed: int) -> None:
+        super().__init__(code, crew)
+        self.streams = Streams(seed)
 
 
 def _reseeder(snapshot: Snapshot, generators: Sequence[Any]) -> Reseeder:

@@ -2,8 +2,10 @@
 
 import hashlib
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,14 @@ from .lazy import is_lazy, shuffle_lazily
 # on reach our kernels in torch_random.py; no other thread and no other operator pays for it.
 DISPATCH_KEY_NAME = "CustomRNGKeyId"
 DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+
+
+def _own_references() -> int:
+    holder = SimpleNamespace(generator=torch.Generator())
+    return sys.getrefcount(holder.generator)
+
+
+_OWN_REFERENCES = _own_references()
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -34,7 +44,8 @@ class Streams:
     """Three generators that `random`, `numpy.random` and torch draw from inside `active()`."""
 
     def __init__(self, seed: int, numpy_seed: Sequence[int] | None = None) -> None:
-        self.torch = torch.Generator()
+        self._torch = torch.Generator()
+        self._lent: tuple[torch.Tensor, np.ndarray] | None = None  # its state, which is ahead of it
         self._python = _Random(0)
         self._devices: dict[torch.device, torch.Generator] = {}
         self._numpy: np.random.RandomState | None = None
@@ -49,7 +60,8 @@ class Streams:
         # Seeding these two is slow and most samples use neither, so it waits for their first use.
         self._python_seed: int | None = seed
         self._numpy_seed: Sequence[int] | None = numpy_seed or divmod(seed, 1 << 32)
-        self.torch.manual_seed(seed)
+        self._lent = None
+        self._torch.manual_seed(seed)
         self.seed_devices(seed)
 
     def seed_devices(self, seed: int) -> None:
@@ -62,6 +74,25 @@ class Streams:
         if device not in self._devices:
             self._devices[device] = torch.Generator(device).manual_seed(self._device_seed)
         return self._devices[device]
+
+    def lend_state(self) -> np.ndarray:
+        """The state of torch's generator, to draw from in place. Call `settle` afterwards."""
+        if (lent := self._lent) is None:
+            state = self._torch.get_state()
+            lent = self._lent = state, state.numpy()
+        return lent[1]
+
+    def settle(self) -> None:
+        """Updates the generator now if anyone else holds it, and else when it is next asked for."""
+        if sys.getrefcount(self._torch) > _OWN_REFERENCES:
+            _ = self.torch
+
+    @property
+    def torch(self) -> "torch.Generator":
+        if lent := self._lent:
+            self._lent = None
+            self._torch.set_state(lent[0])
+        return self._torch
 
     @property
     def python(self) -> random.Random:

@@ -10,20 +10,6 @@ from .current import current
 from .streams import DISPATCH_KEY, DISPATCH_KEY_NAME
 
 _libraries: list[Library] = []  # their kernels last as long as they do
-_set_key_included = torch._C._dispatch_tls_set_dispatch_key_included
-
-
-def draw(operator: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
-    """Calls a random operator on the CPU. On a worker this goes past the Python kernel below,
-    which takes ten times as long as a small draw."""
-    streams = current.streams
-    if streams is None:
-        return operator(*arguments)
-    _set_key_included(DISPATCH_KEY, False)
-    try:
-        return operator(*arguments, generator=streams.torch)
-    finally:
-        _set_key_included(DISPATCH_KEY, True)
 
 
 def route_torch_operators() -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..images.program import Size
-from . import checks, draws
+from . import checks
 from .base import Transform
+from .draws import Draws
 from .effects import kinds, pillow, tensors
-from .operations import InterpolationMode, size_of
+from .operations import InterpolationMode, Size, size_of
 
 Span = float | Sequence[float]
 
@@ -24,17 +24,17 @@ class Augmentation(Transform):
 
     def __call__(self, image: Any) -> Any:
         if isinstance(image, Image.Image):
-            for effect in self._draw(image.size, len(image.getbands())):
+            for effect in self._draw(Draws(), image.size, len(image.getbands())):
                 image = pillow.apply(effect, image)
         elif isinstance(image, torch.Tensor) and image.ndim >= 3:
-            for effect in self._draw(size_of(image), image.shape[-3]):
+            for effect in self._draw(Draws(), size_of(image), image.shape[-3]):
                 image = tensors.apply(effect, image)
         else:
             found = f"shape {tuple(image.shape)}" if torch.is_tensor(image) else type(image)
             raise TypeError(f"expected a PIL image or a tensor (..., C, H, W), got {found}")
         return image
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         """Makes torchvision's calls to torch's generator, in its order, for one image."""
         raise NotImplementedError
 
@@ -65,7 +65,7 @@ class ColorJitter(Augmentation):
         self.saturation = _jitter_span("saturation", saturation)
         self.hue = _jitter_span("hue", hue)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         order = draws.permutation(4)
         effects = [
             span and kind(draws.uniform(*span))
@@ -87,7 +87,7 @@ class Grayscale(Augmentation):
             raise ValueError(f"num_output_channels must be 1 or 3, got {num_output_channels!r}")
         self.num_output_channels = num_output_channels
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         return [kinds.Gray(self.num_output_channels)]
 
 
@@ -97,7 +97,7 @@ class RandomGrayscale(Augmentation):
     def __init__(self, p: float = 0.1) -> None:
         self.p = checks.probability(p)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         if channels not in (1, 3):
             raise ValueError(f"RandomGrayscale takes an image of 1 or 3 channels, got {channels}")
         return [kinds.Gray(channels)] if draws.chance(self.p) else []
@@ -110,9 +110,9 @@ class RandomSolarize(Augmentation):
         self.threshold = checks.number("threshold", threshold)
         self.p = checks.probability(p)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         # v1 compares these two as doubles.
-        applies = draws.chance(self.p) if self._draws_as_v2 else draws.uniform(0, 1) < self.p
+        applies = draws.chance(self.p) if self._draws_as_v2 else draws.is_below(self.p)
         return [kinds.Solarize(self.threshold)] if applies else []
 
 
@@ -129,7 +129,7 @@ class GaussianBlur(Augmentation):
             "sigma", [sigma] * 2 if isinstance(sigma, Real) else sigma
         )
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         return [kinds.Blur(self.kernel_size, draws.uniform(*self.sigma))]
 
 
@@ -150,7 +150,7 @@ class RandomRotation(Augmentation):
         self.center = None if center is None else checks.numbers("center", center, 2)
         self.fill = checks.fill_colour(fill)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         angle, mode = -draws.uniform(*self.degrees), InterpolationMode(self.interpolation)
         return [kinds.Rotate(mode, self.fill, angle, center=self.center, expand=self.expand)]
 
@@ -184,7 +184,7 @@ class RandomAffine(Augmentation):
         ends = self.shear or ()
         return [checks.span("shear", ends[start : start + 2]) for start in range(0, len(ends), 2)]
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         angle, x, y = draws.uniform(*self.degrees), 0, 0
         if self.translate:
             reaches = self.translate[0] * size[0], self.translate[1] * size[1]
@@ -223,7 +223,7 @@ class RandomErasing(Augmentation):
         self.value = value
         self.inplace = inplace
 
-    def _draw_values(self, channels: int, rows: int, columns: int) -> torch.Tensor:
+    def _draw_values(self, draws: Draws, channels: int, rows: int, columns: int) -> torch.Tensor:
         if isinstance(self.value, str):
             return draws.normal(channels, rows, columns)
         values = self.value if isinstance(self.value, Sequence) else [self.value]
@@ -231,7 +231,7 @@ class RandomErasing(Augmentation):
             raise ValueError(f"value={self.value!r} does not suit an image of {channels} channels")
         return torch.tensor([*map(float, values)], device="cpu").view(-1, 1, 1)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         if not draws.chance(self.p):
             return []
         width, height = size
@@ -240,7 +240,7 @@ class RandomErasing(Augmentation):
             ratio = draws.log_uniform(*self.ratio)
             rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if rows < height and columns < width:
-                values = self._draw_values(channels, rows, columns)
+                values = self._draw_values(draws, channels, rows, columns)
                 top, left = draws.up_to(height - rows), draws.up_to(width - columns)
                 return [kinds.Erase(slice(top, top + rows), slice(left, left + columns), values)]
         return []

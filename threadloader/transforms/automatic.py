@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..images.program import Size
-from . import checks, draws
+from . import checks
 from .augmentation import Augmentation
+from .draws import Draws
 from .effects import kinds
-from .operations import InterpolationMode
+from .operations import InterpolationMode, Size
 from .policies import AutoAugmentPolicy, sub_policies
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
@@ -57,12 +57,12 @@ class FromMenu(Augmentation):
                 return _ramp(1 if self._draws_as_v2 else 255, 0, bins)
         return _ramp(0, self._most_blend, bins) if name in _BLENDS else None
 
-    def _draw_sign(self, name: str) -> int:
+    def _draw_sign(self, draws: Draws, name: str) -> int:
         if name not in SIGNED:
             return 1
         return -1 if (draws.chance(0.5, True) if self._draws_as_v2 else draws.up_to(1)) else 1
 
-    def _draw_name(self) -> str:
+    def _draw_name(self, draws: Draws) -> str:
         return self._menu[draws.up_to(len(self._menu) - 1)]
 
     def _effects(self, name: str, magnitude: float) -> list[kinds.Effect]:
@@ -103,14 +103,14 @@ class RandAugment(FromMenu):
         self.magnitude = checks.whole_number("magnitude", magnitude, 0, num_magnitude_bins - 1)
         super().__init__(interpolation, fill)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
-        effects = []
-        for _ in range(self.num_ops):
-            name = self._draw_name()
-            magnitudes = self._magnitudes(name, self.num_magnitude_bins, size)
-            magnitude = magnitudes[self.magnitude] if magnitudes else 0
-            effects += self._effects(name, magnitude * self._draw_sign(name))
-        return effects
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
+        return [each for _ in range(self.num_ops) for each in self._draw_one(draws, size, channels)]
+
+    def _draw_one(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
+        name = self._draw_name(draws)
+        magnitudes = self._magnitudes(name, self.num_magnitude_bins, size)
+        magnitude = magnitudes[self.magnitude] if magnitudes else 0
+        return self._effects(name, magnitude * self._draw_sign(draws, name))
 
 
 class TrivialAugmentWide(FromMenu):
@@ -130,11 +130,13 @@ class TrivialAugmentWide(FromMenu):
     def _most_shift(self, side: int) -> float:
         return 32
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
-        name = self._draw_name()
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
+        name = self._draw_name(
+            draws,
+        )
         magnitudes = self._magnitudes(name, self.num_magnitude_bins, size)
         magnitude = magnitudes[draws.up_to(len(magnitudes) - 1)] if magnitudes else 0
-        return self._effects(name, magnitude * self._draw_sign(name))
+        return self._effects(name, magnitude * self._draw_sign(draws, name))
 
 
 class AutoAugment(FromMenu):
@@ -151,20 +153,21 @@ class AutoAugment(FromMenu):
         self.policy = AutoAugmentPolicy(policy)
         super().__init__(interpolation, fill)
 
-    def _draw(self, size: Size, channels: int) -> list[kinds.Effect]:
+    def _draw(self, draws: Draws, size: Size, channels: int) -> list[kinds.Effect]:
         pairs = sub_policies(AutoAugmentPolicy(self.policy))
         pair = pairs[draws.up_to(len(pairs) - 1)]
         if not self._draws_as_v2:  # v1 draws for both operations first, whether it needs to or not
-            rolls = [draws.uniform(0, 1) for _ in pair]
+            applies = [draws.chance(p, or_equal=True) for _, p, _ in pair]
             signs = [draws.up_to(1) for _ in pair]
         effects = []
         for place, (name, p, strength) in enumerate(pair):
-            roll = draws.uniform(0, 1) if self._draws_as_v2 else rolls[place]
-            if not draws.is_below(roll, p, or_equal=True):
+            if not (draws.chance(p, or_equal=True) if self._draws_as_v2 else applies[place]):
                 continue
             magnitudes = self._magnitudes(name, _POLICY_BINS, size)
             magnitude = magnitudes[strength] if magnitudes and strength is not None else 0
             if name in SIGNED:
-                magnitude *= self._draw_sign(name) if self._draws_as_v2 else signs[place] or -1
+                magnitude *= (
+                    self._draw_sign(draws, name) if self._draws_as_v2 else signs[place] or -1
+                )
             effects += self._effects(name, magnitude)
         return effects

@@ -15,9 +15,6 @@ class Transform:
 class Compose(Transform):
     """Applies the transforms one after another."""
 
-    # Looked up on the exact class, so that a subclass does not inherit the claim.
-    _is_plain_chain = True
-
     def __init__(self, transforms: Sequence[Step]) -> None:
         self.transforms = transforms
 

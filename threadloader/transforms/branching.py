@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from . import checks, draws
+from . import checks
 from .base import Step, Transform
+from .draws import Draws
 
 
 class Branching(Transform):
@@ -20,14 +21,18 @@ class Branching(Transform):
         self.transforms = list(transforms)
 
     def __call__(self, image: Any) -> Any:
-        for transform in self._branches()[self._draw()]:
+        for transform in self._branches()[
+            self._draw(
+                Draws(),
+            )
+        ]:
             image = transform(image)
         return image
 
     def _branches(self) -> list[list[Step]]:
         raise NotImplementedError
 
-    def _draw(self) -> int:
+    def _draw(self, draws: Draws) -> int:
         """The index of the branch to take."""
         raise NotImplementedError
 
@@ -42,7 +47,7 @@ class RandomApply(Branching):
     def _branches(self) -> list[list[Step]]:
         return [[], self.transforms]
 
-    def _draw(self) -> int:
+    def _draw(self, draws: Draws) -> int:
         return draws.chance(self.p, or_equal=not self._draws_as_v2)
 
 
@@ -60,5 +65,5 @@ class RandomChoice(Branching):
     def _branches(self) -> list[list[Step]]:
         return [[transform] for transform in self.transforms]
 
-    def _draw(self) -> int:
+    def _draw(self, draws: Draws) -> int:
         return draws.pick(len(self.transforms), self.p, self._draws_as_v2)

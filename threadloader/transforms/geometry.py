@@ -1,18 +1,13 @@
-"""Transforms that move pixels.
-
-Each draws its parameters in two ways. `_draw` makes torchvision's calls to torch's generator, in
-its order, for one image. `_program` leaves the drawing to the kernel, which alone knows the size
-of an image that it has yet to read.
-"""
+"""Transforms that move pixels."""
 
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from ..images.program import Opcode, Size, encode
-from . import checks, draws
+from . import checks
 from .base import Transform
+from .draws import Draws
 from .operations import (
     BORDERS,
     Crop,
@@ -21,7 +16,7 @@ from .operations import (
     Operation,
     Padding,
     Resample,
-    encode_filter,
+    Size,
     size_of,
 )
 
@@ -30,14 +25,12 @@ _AREA_ATTEMPTS = 10
 
 class Geometry(Transform):
     def __call__(self, image: Any) -> Any:
-        for operation in self._draw(*size_of(image)):
+        for operation in self._draw(Draws(), *size_of(image)):
             image = operation.apply(image)
         return image
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
-        raise NotImplementedError
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
+        """Makes torchvision's draws, in its order, for one image."""
         raise NotImplementedError
 
     def _size_after(self, size: Size | None) -> Size | None:
@@ -105,16 +98,10 @@ class Resize(Geometry):
             short, long = int(self.max_size * short / long), self.max_size
         return (short, long) if size[0] <= size[1] else (long, short)
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
         size = self._size_after((width, height))
         assert size is not None
         return [Resample(*size, self.interpolation, self.antialias)]
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        how = encode_filter(self.interpolation, on_tensor)
-        if size := self._size_after(None):
-            return [encode(Opcode.RESIZE, *size, *how)]
-        return [encode(Opcode.RESIZE_SHORT, self._wanted()[0], self.max_size or 0, *how)]
 
 
 class CenterCrop(_Sized):
@@ -123,7 +110,7 @@ class CenterCrop(_Sized):
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = _height_and_width(size)
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
         crop_height, crop_width = self.size
         more_x, more_y = max(crop_width - width, 0), max(crop_height - height, 0)
         left, top = (width + more_x - crop_width) / 2, (height + more_y - crop_height) / 2
@@ -131,9 +118,6 @@ class CenterCrop(_Sized):
         if not (more_x or more_y):
             return [crop]
         return [Padding(more_x // 2, more_y // 2, (more_x + 1) // 2, (more_y + 1) // 2), crop]
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        return [encode(Opcode.CENTER_CROP, *self._size_after(None))]
 
     def _fill(self) -> Any:
         return 0
@@ -167,11 +151,8 @@ class Pad(Geometry):
     def _size_after(self, size: Size | None) -> Size | None:
         return size and self._padding().size_after(size)
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
         return [self._padding()]
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        return [self._padding().encode(on_tensor)]
 
     def _fill(self) -> Any:
         return (self.fill or 0) if self.padding_mode == "constant" else None
@@ -202,11 +183,11 @@ class RandomCrop(_Sized):
             return [(given, (0, 0))]
         return [(given, (0, 0)), (Padding(0, 0, 0, 0, *given[4:]), self._size_after(None))]
 
-    def _corner(self, spare_x: int, spare_y: int) -> tuple[int, int]:
+    def _corner(self, draws: Draws, spare_x: int, spare_y: int) -> tuple[int, int]:
         top, left = (draws.up_to(spare_y), draws.up_to(spare_x)) if spare_x or spare_y else (0, 0)
         return left, top
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
         operations: list[Operation] = []
         for given, least in self._paddings():
             padded = given.size_after((width, height))
@@ -221,12 +202,8 @@ class RandomCrop(_Sized):
                 f"Required crop size {tuple(self.size)} is larger than input image size "
                 f"{(height, width)}"
             )
-        corner = self._corner(width - crop_width, height - crop_height)
+        corner = self._corner(draws, width - crop_width, height - crop_height)
         return [*operations, Crop(*corner, crop_width, crop_height)]
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        paddings = [padding.encode(on_tensor, least) for padding, least in self._paddings()]
-        return [*paddings, encode(Opcode.RANDOM_CROP, *self._size_after(None))]
 
     def _fill(self) -> Any:
         pads = self.padding or self.pad_if_needed
@@ -240,7 +217,7 @@ class RandomCropV2(RandomCrop):
         paddings = super()._paddings()
         return [(paddings[0][0], paddings[-1][1])]
 
-    def _corner(self, spare_x: int, spare_y: int) -> tuple[int, int]:
+    def _corner(self, draws: Draws, spare_x: int, spare_y: int) -> tuple[int, int]:
         top = spare_y and draws.up_to(spare_y)
         return spare_x and draws.up_to(spare_x), top
 
@@ -266,7 +243,7 @@ class RandomResizedCrop(_Sized):
         self.interpolation = InterpolationMode(interpolation)
         self.antialias = antialias
 
-    def _draw_crop(self, width: int, height: int) -> Crop:
+    def _draw_crop(self, draws: Draws, width: int, height: int) -> Crop:
         for _ in range(_AREA_ATTEMPTS):
             area = width * height * draws.uniform(*self.scale)
             ratio = draws.log_uniform(*self.ratio)
@@ -284,12 +261,8 @@ class RandomResizedCrop(_Sized):
     def _resample(self) -> Resample:
         return Resample(self.size[1], self.size[0], self.interpolation, self.antialias)
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
-        return [self._draw_crop(width, height), self._resample()]
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        area = encode(Opcode.RANDOM_AREA, *self.scale, *self.ratio)
-        return [area, self._resample().encode(on_tensor)]
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
+        return [self._draw_crop(draws, width, height), self._resample()]
 
 
 class _RandomFlip(Geometry):
@@ -298,11 +271,8 @@ class _RandomFlip(Geometry):
     def __init__(self, p: float = 0.5) -> None:
         self.p = checks.probability(p)
 
-    def _draw(self, width: int, height: int) -> list[Operation]:
+    def _draw(self, draws: Draws, width: int, height: int) -> list[Operation]:
         return [Flip(self._vertical)] if draws.chance(self.p) else []
-
-    def _program(self, on_tensor: bool) -> list[bytes]:
-        return [encode(Opcode.FLIP, self._vertical, self.p)]
 
 
 class RandomHorizontalFlip(_RandomFlip):

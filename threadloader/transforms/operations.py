@@ -1,27 +1,14 @@
-"""Geometric operations with their parameters drawn.
-
-An operation applies itself to a PIL image or a tensor as torchvision would, or encodes itself as
-an instruction for the kernel.
-"""
+"""Geometric operations with their parameters drawn, on a PIL image or a tensor."""
 
 from collections.abc import Sequence
 from enum import Enum
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ..images.program import (
-    TORCH_NEAREST,
-    Opcode,
-    PassOrder,
-    Size,
-    encode,
-    encode_colour,
-    pillow_pass_order,
-)
+Size = tuple[int, int]  # width, height
 
 BORDERS = ("constant", "edge", "reflect", "symmetric")
 
@@ -49,15 +36,6 @@ def pillow_filter(interpolation: Any) -> Image.Resampling:
     return Image.Resampling[InterpolationMode(interpolation).name.removesuffix("_EXACT")]
 
 
-@cache
-def encode_filter(interpolation: Any, on_tensor: bool) -> tuple[int, int]:
-    """The filter and the order of the passes, for a resize instruction."""
-    if not on_tensor:
-        return pillow_filter(interpolation), pillow_pass_order()
-    floors = InterpolationMode(interpolation) is InterpolationMode.NEAREST
-    return TORCH_NEAREST if floors else pillow_filter(interpolation), PassOrder.WIDTH_FIRST
-
-
 def size_of(image: Any) -> Size:
     if isinstance(image, Image.Image):
         return image.size
@@ -74,9 +52,6 @@ class Crop(NamedTuple):
 
     def size_after(self, size: Size) -> Size:
         return self.width, self.height
-
-    def encode(self, on_tensor: bool) -> bytes:
-        return encode(Opcode.CROP, *self)
 
     def apply(self, image: Any) -> Any:
         right, bottom = self.left + self.width, self.top + self.height
@@ -95,10 +70,6 @@ class Padding(NamedTuple):
 
     def size_after(self, size: Size) -> Size:
         return size[0] + self.left + self.right, size[1] + self.top + self.bottom
-
-    def encode(self, on_tensor: bool, least: Size = (0, 0)) -> bytes:
-        colour = encode_colour(*levels_of(self.fill, 3))
-        return encode(Opcode.PAD, *self[:4], *least, BORDERS.index(self.border), colour)
 
     def apply(self, image: Any) -> Any:
         sides = left, top, right, bottom = self.left, self.top, self.right, self.bottom
@@ -146,10 +117,6 @@ class Resample(NamedTuple):
     def size_after(self, size: Size) -> Size:
         return self.width, self.height
 
-    def encode(self, on_tensor: bool) -> bytes:
-        how = encode_filter(self.interpolation, on_tensor)
-        return encode(Opcode.RESIZE, self.width, self.height, *how)
-
     def apply(self, image: Any) -> Any:
         mode = InterpolationMode(self.interpolation)
         if size_of(image) == (self.width, self.height):
@@ -173,9 +140,6 @@ class Flip(NamedTuple):
 
     def size_after(self, size: Size) -> Size:
         return size
-
-    def encode(self, on_tensor: bool) -> bytes:
-        return encode(Opcode.FLIP, self.vertical, 1)
 
     def apply(self, image: Any) -> Any:
         if isinstance(image, torch.Tensor):

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader as TorchLoader
 
-from ..fetch.choice import choose_route
 from .digests import Entry
 from .runs import Run, Runner
 
 _ABSENT = Entry("", None, "nothing")
 _CROWDED_RUNS = 3
 _TRIALS = 3  # that a remedy must pass, since a race may miss one
+_NATIVE = (
+    "The native code gives other values, the same in every run. With native=False the batches are "
+    "torch's, bit for bit."
+)
 _UNSEEDED = (
     "torch's own batches differ from run to run, so there is nothing to match. Look for "
     "something that no seed controls, such as default_rng() without a seed or the time."
@@ -195,7 +198,7 @@ def _cause(runner: Runner, theirs: Run, ours: Run, batches: int) -> str:
     is_steady = always(ours, lambda: runner.on_threads(*extent))
     may_be_native = is_steady and settings.native is not False
     if may_be_native and always(theirs, lambda: runner.on_threads(*extent, native=False)):
-        return _native_cause(runner, batches)
+        return _NATIVE
     if not always(theirs, lambda: runner.in_turns(*extent)):
         return _UNKNOWN
     return (
@@ -211,20 +214,3 @@ def _repeats(run: Run, again: Run) -> bool:
         for before, after in zip(run.digests, again.digests, strict=False)
         for old, new in zip(before, after, strict=False)
     )
-
-
-def _native_cause(runner: Runner, batches: int) -> str:
-    remedy = "With native=False the batches are torch's, bit for bit."
-    route = choose_route(runner.settings).name
-    order = runner.on_threads(batches, 1, digests=False).indices[0][:batches]
-    fixed: dict[str, Any] = {
-        "batch_sampler" if runner.settings.batched else "sampler": order,
-        "native": False,
-    }
-    first, second = (runner.on_threads(batches, 1, seed=seed, **fixed) for seed in (0, 1))
-    if route != "python" and first.digests != second.digests:
-        return (
-            f"By design: the native {route} route draws other random numbers than torchvision "
-            f"does, from the same distributions. {remedy}"
-        )
-    return f"The native code gives other values, the same in every run. {remedy}"

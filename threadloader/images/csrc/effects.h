@@ -23,6 +23,7 @@ INLINE void apply_effect(const Image to, const Image from, const Op *op)
         blend_with_level(to, from, code == OP_CONTRAST ? mean_grey(from, luma) : 0, (float)a[0]);
         break;
     case OP_SATURATION:
+    case OP_GREY:
         saturate(to, from, luma, (float)a[0]);
         break;
     case OP_SHARPNESS:

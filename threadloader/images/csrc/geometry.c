@@ -2,26 +2,6 @@
 
 #include <math.h>
 
-#define AREA_ATTEMPTS 10
-
-/* SplitMix64 (Steele, Lea and Flood). */
-static uint64_t scramble(uint64_t bits)
-{
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
-    return bits ^ bits >> 31;
-}
-
-static double uniform(uint64_t *state, double low, double high)
-{
-    *state += 0x9E3779B97F4A7C15u;
-    return low + (high - low) * ((double)(scramble(*state) >> 11) * 0x1p-53);
-}
-
-static int up_to(uint64_t *state, int most) { return min_int((int)uniform(state, 0, most + 1), most); }
-
-static bool is_side(double length) { return length >= 1 && length <= MAX_SIDE; }
-
 static Step *append(Steps *steps, StepKind kind, int width, int height)
 {
     Step *step = &steps->step[steps->count++];
@@ -43,28 +23,19 @@ static Status crop(Steps *steps, int x, int y, int width, int height)
     return DONE;
 }
 
-static Status pad(Steps *steps, int x, int y, double width, double height, Border border,
-                  uint32_t fill)
+static Status pad(Steps *steps, const double *a)
 {
+    double width = steps->width + a[0] + a[2], height = steps->height + a[1] + a[3];
     if (!is_side(width) || !is_side(height))
         return BAD_SIZE;
     if (width != steps->width || height != steps->height) {
         Step *step = append(steps, STEP_PAD, (int)width, (int)height);
-        step->x = x;
-        step->y = y;
-        step->mode = border;
-        step->fill = fill;
+        step->x = (int)a[0];
+        step->y = (int)a[1];
+        step->mode = (Border)a[4];
+        step->fill = (uint32_t)a[5];
     }
     return DONE;
-}
-
-/* Like torchvision, this adds what is missing to the least size on both sides. */
-static Status pad_to_least(Steps *steps, const double *a)
-{
-    double width = steps->width + a[0] + a[2], height = steps->height + a[1] + a[3];
-    double more_x = fmax(a[4] - width, 0), more_y = fmax(a[5] - height, 0);
-    return pad(steps, (int)(a[0] + more_x), (int)(a[1] + more_y), width + 2 * more_x,
-               height + 2 * more_y, (Border)a[6], (uint32_t)a[7]);
 }
 
 /* One pass, from the span between `start` and `end`. Pillow holds these two as floats. */
@@ -84,7 +55,7 @@ static void resize_along(Steps *steps, StepKind kind, int length, Filter filter,
 static Status resize(Steps *steps, double new_width, double new_height, Filter filter,
                      PassOrder order, const double *box)
 {
-    bool has_box = box && box[2];
+    bool has_box = box[2];
     float left = has_box ? (float)box[0] : 0, top = has_box ? (float)box[1] : 0;
     float right = has_box ? (float)box[2] : (float)steps->width;
     float bottom = has_box ? (float)box[3] : (float)steps->height;
@@ -106,84 +77,22 @@ static Status resize(Steps *steps, double new_width, double new_height, Filter f
     return DONE;
 }
 
-static Status resize_short_side(Steps *steps, const double *a)
-{
-    bool upright = steps->width <= steps->height;
-    double short_side = min_int(steps->width, steps->height);
-    double long_side = max_int(steps->width, steps->height), limit = a[1];
-    if (a[0] > 0) {
-        long_side = floor(a[0] * long_side / short_side);
-        short_side = a[0];
-    }
-    if (a[0] == 0 || (limit > 0 && long_side > limit)) {
-        short_side = floor(limit * short_side / long_side);
-        long_side = limit;
-    }
-    return resize(steps, upright ? short_side : long_side, upright ? long_side : short_side,
-                  (Filter)a[2], (PassOrder)a[3], NULL);
-}
-
-/* rint rounds halves to even, as Python does. */
-static Status center_crop(Steps *steps, int width, int height)
-{
-    int more_x = max_int(width - steps->width, 0), more_y = max_int(height - steps->height, 0);
-    pad(steps, more_x / 2, more_y / 2, steps->width + more_x, steps->height + more_y,
-        BORDER_CONSTANT, 0);
-    return crop(steps, (int)rint((steps->width - width) / 2.0),
-                (int)rint((steps->height - height) / 2.0), width, height);
-}
-
-static Status random_crop(Steps *steps, int width, int height, uint64_t *state)
-{
-    if (width > steps->width || height > steps->height)
-        return CROP_TOO_LARGE;
-    int y = up_to(state, steps->height - height), x = up_to(state, steps->width - width);
-    return crop(steps, x, y, width, height);
-}
-
-static Status random_area(Steps *steps, const double *a, uint64_t *state)
-{
-    double full_width = steps->width, full_height = steps->height;
-    for (int attempt = 0; attempt < AREA_ATTEMPTS; attempt++) {
-        double area = full_width * full_height * uniform(state, a[0], a[1]);
-        double ratio = exp(uniform(state, log(a[2]), log(a[3])));
-        double width = rint(sqrt(area * ratio)), height = rint(sqrt(area / ratio));
-        if (width >= 1 && width <= full_width && height >= 1 && height <= full_height)
-            return random_crop(steps, (int)width, (int)height, state);
-    }
-    int width = steps->width, height = steps->height;
-    if (full_width / full_height < a[2])
-        height = (int)rint(full_width / a[2]);
-    else if (full_width / full_height > a[3])
-        width = (int)rint(full_height * a[3]);
-    return crop(steps, (steps->width - width) / 2, (steps->height - height) / 2, width, height);
-}
-
-static Status resolve(Steps *steps, const Op *op, uint64_t *state)
+static Status resolve(Steps *steps, const Op *op)
 {
     const double *a = op->argument;
     switch ((Opcode)op->code) {
     case OP_CROP:
         return crop(steps, (int)a[0], (int)a[1], (int)a[2], (int)a[3]);
     case OP_PAD:
-        return pad_to_least(steps, a);
+        return pad(steps, a);
     case OP_RESIZE:
         return resize(steps, a[0], a[1], (Filter)a[2], (PassOrder)a[3], a + 4);
     case OP_FLIP:
-        if (uniform(state, 0, 1) < a[1])
-            append(steps, a[0] ? STEP_FLIP_Y : STEP_FLIP_X, steps->width, steps->height);
+        append(steps, a[0] ? STEP_FLIP_Y : STEP_FLIP_X, steps->width, steps->height);
         return DONE;
     case OP_TRANSPOSE:
         append(steps, STEP_TRANSPOSE, steps->height, steps->width);
         return DONE;
-    case OP_CENTER_CROP:
-        return center_crop(steps, (int)a[0], (int)a[1]);
-    case OP_RANDOM_CROP:
-        return random_crop(steps, (int)a[0], (int)a[1], state);
-    case OP_RESIZE_SHORT:
-        return resize_short_side(steps, a);
-    case OP_RANDOM_AREA:
-        return random_area(steps, a, state);
     case OP_WARP:
         if (!is_side(a[6]) || !is_side(a[7]))
             return BAD_SIZE;
@@ -201,16 +110,14 @@ static ptrdiff_t length_of(const Op *op)
     return 1 + (op->code == OP_TABLE ? TABLE_BYTES / (ptrdiff_t)sizeof *op : 0);
 }
 
-Status resolve_steps(Steps *steps, Program program, int width, int height, uint64_t key,
-                     uint64_t position)
+Status resolve_steps(Steps *steps, Program program, int width, int height)
 {
-    uint64_t state = scramble(scramble(key) + position);
     steps->width = width;
     steps->height = height;
     steps->count = 0;
     Status status = is_side(width) && is_side(height) ? DONE : BAD_SIZE;
     for (const Op *op = program.ops; op < program.end && status == DONE; op += length_of(op))
-        status = resolve(steps, op, &state);
+        status = resolve(steps, op);
     return status;
 }
 
@@ -218,12 +125,13 @@ Status resolve_steps(Steps *steps, Program program, int width, int height, uint6
 static const struct {
     unsigned fractional, negative;
 } ARGUMENTS[OP_COUNT] = {
-    [OP_RESIZE] = {0xF0, 0},  [OP_FLIP] = {0x2, 0},     [OP_RANDOM_AREA] = {0xF, 0},
+    [OP_RESIZE] = {0xF0, 0},  [OP_CHANCE] = {1, 0},     [OP_RANDOM_AREA] = {0x3F, 0x30},
     [OP_BRIGHTNESS] = {1, 1}, [OP_SATURATION] = {1, 1}, [OP_CONTRAST] = {1, 1},
     [OP_SHARPNESS] = {1, 1},  [OP_BLUR] = {1, 0},       [OP_WARP] = {0x3F, 0x3F},
+    [OP_JITTER] = {0xFF, 0xC0},
 };
 
-static bool op_is_valid(const Op *op)
+bool op_is_valid(const Op *op)
 {
     const double *a = op->argument;
     if (!(op->code >= 0 && op->code < OP_COUNT && op->code == floor(op->code)))
@@ -237,14 +145,20 @@ static bool op_is_valid(const Op *op)
     }
     switch (code) {
     case OP_PAD:
-        return a[6] <= BORDER_SYMMETRIC;
+    case OP_PAD_TO:
+        return a[4] <= BORDER_SYMMETRIC;
     case OP_RESIZE:
     case OP_RESIZE_SHORT:
         return a[2] <= FILTER_NEAREST_FLOOR && a[3] <= ORDER_BY_REDUCTION;
     case OP_RANDOM_AREA:
-        return a[0] <= a[1] && a[2] > 0 && a[2] <= a[3];
+        return a[0] <= a[1] && a[2] > 0 && a[2] <= a[3] && a[4] <= a[5];
+    case OP_JITTER:
+        return fabs(a[6]) <= 1 && fabs(a[7]) <= 1;
+    case OP_PICK:
+        return a[0] >= 1;
     case OP_SATURATION:
     case OP_CONTRAST:
+    case OP_GREY:
         return a[1] + a[2] + a[3] <= 65536;
     case OP_BLUR:
         return a[0] <= MAX_BLUR_RADIUS;
@@ -259,9 +173,18 @@ bool program_is_valid(Program program)
 {
     int count = 0;
     for (const Op *op = program.ops; op < program.end; op += length_of(op))
-        if (++count > MAX_OPS || !op_is_valid(op) || length_of(op) > program.end - op)
+        if (++count > MAX_OPS || !op_is_valid(op) || op->code > OP_GREY ||
+            length_of(op) > program.end - op)
             return false;
     return true;
+}
+
+uint32_t opcodes_in(Program program)
+{
+    uint32_t bits = 0;
+    for (const Op *op = program.ops; op < program.end; op += length_of(op))
+        bits |= 1u << (int)op->code;
+    return bits;
 }
 
 /* The fractions of a pixel at either end of an axis that lie outside the picture. */

@@ -1,20 +1,16 @@
-/* Turns a program into the steps for one image: draws the parameters and works out the sizes. */
+/* Turns a program into the steps for one image, and works out their sizes. */
 #ifndef THREADLOADER_GEOMETRY_H
 #define THREADLOADER_GEOMETRY_H
 
 #include "image.h"
 
-/* Operations and their arguments, mirrored by operations.py. */
+/* Operations and their arguments, mirrored by program.py. */
 typedef enum {
     OP_CROP,         /* left, top, width, height */
-    OP_PAD,          /* left, top, right, bottom, least width, least height, Border, 0xBBGGRR */
+    OP_PAD,          /* left, top, right, bottom, Border, 0xBBGGRR */
     OP_RESIZE,       /* width, height, Filter, PassOrder, then zeros or Pillow's `box` */
-    OP_FLIP,         /* vertical, probability */
+    OP_FLIP,         /* vertical */
     OP_TRANSPOSE,    /* none */
-    OP_CENTER_CROP,  /* width, height */
-    OP_RANDOM_CROP,  /* width, height */
-    OP_RESIZE_SHORT, /* short side or 0, limit of the long side or 0, Filter, PassOrder */
-    OP_RANDOM_AREA,  /* least and most scale, least and most ratio */
     OP_TABLE,        /* none; 3 x 256 levels follow the operation */
     OP_BRIGHTNESS,   /* factor */
     OP_SATURATION,   /* factor, then the weights of red, green and blue in grey, out of 65536 */
@@ -27,6 +23,17 @@ typedef enum {
     OP_EQUALIZE,     /* none */
     OP_BLUR,         /* radius, whether it is a Gaussian's and not a box's */
     OP_WARP,         /* the six numbers of Pillow's AFFINE, width, height, Filter, 0xBBGGRR */
+    OP_GREY,         /* zero, then the weights */
+    /* The rest are for plans. Drawing one gives a program, which has none of them. */
+    OP_CENTER_CROP,  /* width, height */
+    OP_RANDOM_CROP,  /* width, height, whether it draws as v2 does */
+    OP_PAD_TO,       /* as OP_PAD, then the least width and height */
+    OP_RESIZE_SHORT, /* short side or 0, limit of the long side or 0, Filter, PassOrder */
+    OP_RANDOM_AREA,  /* least and most of the scale, the ratio, and the ratio's logarithm */
+    OP_JITTER,       /* ColorJitter's four spans, each reversed if unused, then the weights */
+    OP_CHANCE,       /* limit: passes over one operation if a roll is below it */
+    OP_PICK,         /* count: passes over fewer operations than that, at random */
+    OP_SKIP,         /* count: passes over that many operations */
     OP_COUNT,
 } Opcode;
 
@@ -74,7 +81,7 @@ typedef enum {
     STEP_FLIP_X,
     STEP_FLIP_Y,
     STEP_TRANSPOSE,
-    STEP_EFFECT, /* any operation from OP_TABLE on */
+    STEP_EFFECT, /* any operation from OP_TABLE to OP_GREY */
 } StepKind;
 
 typedef struct {
@@ -93,12 +100,16 @@ typedef struct {
     Step step[2 * MAX_OPS];
 } Steps;
 
+static inline bool is_side(double length) { return length >= 1 && length <= MAX_SIDE; }
+
 /* Whether every argument is in range. Nothing else here checks. */
+bool op_is_valid(const Op *op);
 bool program_is_valid(Program program);
 
-/* The draws depend on `key` and `position` alone. */
-Status resolve_steps(Steps *steps, Program program, int width, int height, uint64_t key,
-                     uint64_t position);
+/* A bit for each opcode in a valid program. */
+uint32_t opcodes_in(Program program);
+
+Status resolve_steps(Steps *steps, Program program, int width, int height);
 
 /* Rewrites the steps for a source decoded at 1/2, 1/4 or 1/8 of its size, where the first resize
    still reduces twofold after that. Returns the divisor, or 1. */

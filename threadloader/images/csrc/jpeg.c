@@ -1,6 +1,5 @@
 #include "jpeg.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "baseline.h"
@@ -9,7 +8,6 @@
 #error "threadloader needs libjpeg-turbo, not another libjpeg"
 #endif
 
-#define FIRST_BLOCK 4096
 #define MAX_SCANS 500 /* as in decoding.py, which words the refusal */
 #define ROWS_AT_ONCE 16
 /* Upsampled chroma is wrong at the edge of a cropped decode, so this much more is decoded. */
@@ -17,42 +15,6 @@
 #define TRIAL_SIDE 64
 
 enum { MARKER_RST0 = 0xD0, MARKER_RST7 = 0xD7, MARKER_SOI, MARKER_EOI, MARKER_SOS };
-
-static bool starts_like_jpeg(const uint8_t *data, size_t size)
-{
-    return size > 3 && data[0] == 0xFF && data[1] == MARKER_SOI && data[2] == 0xFF;
-}
-
-static bool read_exactly(int file, uint8_t *into, size_t size)
-{
-    while (size) {
-        ptrdiff_t got = read_file(file, into, size);
-        if (got < 0 && errno == EINTR)
-            continue;
-        if (got <= 0)
-            return false;
-        into += got;
-        size -= (size_t)got;
-    }
-    return true;
-}
-
-Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, size_t *size)
-{
-    int file = open_regular_file(path, size);
-    if (file < 0)
-        return DECLINED;
-    uint8_t head[FIRST_BLOCK], *whole = NULL;
-    size_t head_size = *size < FIRST_BLOCK ? *size : FIRST_BLOCK;
-    bool complete = read_exactly(file, head, head_size) && starts_like_jpeg(head, head_size) &&
-                    (whole = scratch_reserve(scratch, SLOT_FILE, *size)) &&
-                    read_exactly(file, whole + head_size, *size - head_size);
-    close_file(file);
-    if (!complete)
-        return DECLINED;
-    *data = memcpy(whole, head, head_size);
-    return DONE;
-}
 
 /* The marker that ends the compressed data at `at`, or `end`. */
 static const uint8_t *skip_scan(const uint8_t *at, const uint8_t *end)

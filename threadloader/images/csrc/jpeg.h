@@ -1,4 +1,4 @@
-/* Reads JPEG files and decodes a part of one. Whatever is unusual is declined, never guessed at. */
+/* Decodes a part of a JPEG file. Whatever is unusual is declined, never guessed at. */
 #ifndef THREADLOADER_JPEG_H
 #define THREADLOADER_JPEG_H
 
@@ -18,8 +18,10 @@ typedef struct {
     size_t size;
 } Jpeg;
 
-/* The file's bytes, in SLOT_FILE. Other formats are declined after their first block. */
-Status jpeg_read_file(const char *path, Scratch *scratch, const uint8_t **data, size_t *size);
+static inline bool starts_like_jpeg(const uint8_t *data, size_t size)
+{
+    return size > 3 && memcmp(data, "\xFF\xD8\xFF", 3) == 0;
+}
 
 /* Checks that the file is whole and reads its header. After DONE, call jpeg_close. */
 Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels);

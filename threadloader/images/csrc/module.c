@@ -4,16 +4,13 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include "arguments.h"
 #include "files.h"
 #include "jpeg.h"
+#include "plan.h"
 #include "sample.h"
 
-#define LARGE_BYTES (8 << 20) /* of an output that would not stay in the cache until it is read */
-
-typedef struct {
-    double current; /* the sample being worked on, for whoever reports a hang */
-    Timing timing;
-} Progress;
+#define TINY_PIXELS (32 * 32)
 
 typedef struct {
     Source source;
@@ -23,18 +20,6 @@ typedef struct {
 
 static const Simd *(*const SIMDS[])(void) = {simd_avx512, simd_avx2, simd_neon, simd_scalar};
 #define SIMD_COUNT (sizeof SIMDS / sizeof *SIMDS)
-
-static bool require(bool condition, const char *message)
-{
-    if (!condition)
-        PyErr_SetString(PyExc_ValueError, message);
-    return condition;
-}
-
-static bool is_aligned(const Py_buffer *view, size_t alignment)
-{
-    return view->len == 0 || (uintptr_t)view->buf % alignment == 0;
-}
 
 static const Simd *find_simd(const char *name)
 {
@@ -46,8 +31,8 @@ static const Simd *find_simd(const char *name)
     return NULL;
 }
 
-/* Bytes cannot change, so they may be read without the GIL after this check. */
-static bool parse_program(Program *program, PyObject *bytes)
+/* Bytes cannot change, so they may be read without the GIL once they are checked. */
+static bool parse_ops(Program *program, PyObject *bytes)
 {
     if (!require(PyBytes_Check(bytes), "a program must be bytes"))
         return false;
@@ -57,46 +42,36 @@ static bool parse_program(Program *program, PyObject *bytes)
                  "a program has the wrong length"))
         return false;
     *program = (Program){start, (const Op *)start + size / sizeof(Op)};
-    return require(program_is_valid(*program), "a program has an argument out of range");
+    return true;
 }
 
-static bool parse_path(Item *item, PyObject *path)
+static bool parse_program(Program *program, PyObject *bytes, Progress *progress)
 {
-    PyObject *name;
-    if (!PyUnicode_FSConverter(path, &name)) {
-        if (!PyErr_ExceptionMatches(PyExc_ValueError))
-            return false;
-        PyErr_Clear(); /* Python's open() will say what is wrong with this one name */
-        item->status = DECLINED;
-        return true;
-    }
-    bool held = PyObject_GetBuffer(name, &item->view, PyBUF_SIMPLE) == 0;
-    Py_DECREF(name);
-    item->source = (Source){.kind = SOURCE_PATH, .data = item->view.buf};
-    return held;
+    if (!parse_ops(program, bytes) ||
+        !require(program_is_valid(*program), "a program has an argument out of range"))
+        return false;
+    progress->opcodes = (uint32_t)progress->opcodes | opcodes_in(*program);
+    return true;
 }
 
 static bool parse_source(Item *item, PyObject *object)
 {
-    if (PyUnicode_Check(object))
-        return parse_path(item, object);
     Py_buffer *view = &item->view;
     if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO))
         return false;
     if (!require(!view->format || strcmp(view->format, "B") == 0, "a source must hold uint8"))
         return false;
     if (view->ndim == 1 && PyBuffer_IsContiguous(view, 'C')) {
-        item->source = (Source){.kind = SOURCE_ENCODED, .data = view->buf, .size = view->len};
+        item->source = (Source){.is_jpeg = true, .data = view->buf, .size = view->len};
         return true;
     }
     Py_ssize_t channels = view->ndim == 3 ? view->shape[2] : view->ndim == 2;
     if (!require((channels == 1 || channels == 3 || channels == 4) && view->strides &&
                      view->shape[0] <= MAX_SIDE && view->shape[1] <= MAX_SIDE,
-                 "a source must be a path, bytes, or pixels of 1, 3 or 4 channels"))
+                 "a source must be bytes, or pixels of 1, 3 or 4 channels"))
         return false;
     const Py_ssize_t *strides = view->strides, channel = channels > 1 ? strides[2] : 0;
     item->source = (Source){
-        .kind = SOURCE_PIXELS,
         .data = view->buf,
         .width = (int)view->shape[1],
         .height = (int)view->shape[0],
@@ -106,7 +81,7 @@ static bool parse_source(Item *item, PyObject *object)
     return true;
 }
 
-static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *out,
+static bool parse_output(Output *output, Recipe *recipe, const Py_buffer *out,
                          const Py_buffer *table, Py_ssize_t count)
 {
     Py_ssize_t bytes = table->len / (3 * 256);
@@ -114,6 +89,14 @@ static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *
                      (bytes == 1 || bytes == 2 || bytes == 4 || bytes == 8),
                  "table must hold 3 x 256 values of 1, 2, 4 or 8 bytes"))
         return false;
+    if (!require(out->ndim == 3 || out->ndim == 4, "out must have 3 or 4 dimensions"))
+        return false;
+    const Py_ssize_t *shape = out->shape + out->ndim - 3, *plane = shape + !output->channels_last;
+    const Py_ssize_t channels = shape[output->channels_last ? 2 : 0];
+    if (!require(is_side((double)plane[0]) && is_side((double)plane[1]), "out has a bad size"))
+        return false;
+    recipe->height = (int)plane[0], recipe->width = (int)plane[1];
+    output->channels = (int)channels;
     output->values = out->buf;
     output->table = table->buf;
     output->value_bytes = (int)bytes;
@@ -121,14 +104,11 @@ static bool parse_output(Output *output, const Recipe *recipe, const Py_buffer *
     for (int i = 0; i < 3 * 256; i++)
         changes |= ((const uint8_t *)table->buf)[i] ^ (uint8_t)i;
     output->is_identity = !changes;
-    output->is_large = out->len >= LARGE_BYTES;
-    int channels = output->channels;
     return require(is_aligned(out, bytes) && is_aligned(table, bytes), "out or table is unaligned") &&
            require(channels == 1 || channels == 3 || (channels == 4 && output->is_identity),
                    "channels must be 1 or 3, or 4 with the identity table") &&
-           require(recipe->width > 0 && recipe->height > 0 &&
-                       (double)channels * bytes * recipe->width * recipe->height * count ==
-                           (double)out->len,
+           require((double)channels * bytes * recipe->width * recipe->height * count ==
+                       (double)out->len,
                    "out does not have the size of the samples");
 }
 
@@ -146,9 +126,15 @@ static PyObject *list_failures(const Item *items, Py_ssize_t count)
     return failures;
 }
 
+/* Handing the GIL over and winning it back costs more than a digit or an icon does. */
+static bool is_tiny_work(const Source *source, const Recipe *recipe)
+{
+    return !source->is_jpeg && (double)source->width * source->height <= TINY_PIXELS &&
+           (double)recipe->width * recipe->height <= TINY_PIXELS;
+}
+
 static PyObject *run_sources(PyObject *sources, PyObject *programs, Output output,
-                             Py_ssize_t out_bytes, const Recipe *recipe, uint64_t position,
-                             Progress *progress)
+                             Py_ssize_t out_bytes, const Recipe *recipe, Progress *progress)
 {
     Py_ssize_t count = PyTuple_Size(sources), parsed = 0;
     Item *items = PyMem_Calloc((size_t)count + 1, sizeof *items);
@@ -161,20 +147,19 @@ static PyObject *run_sources(PyObject *sources, PyObject *programs, Output outpu
             break;
         if (parsed && program == PyTuple_GetItem(programs, parsed - 1))
             item->source.program = item[-1].source.program;
-        else if (!parse_program(&item->source.program, program))
+        else if (!parse_program(&item->source.program, program, progress))
             break;
     }
     PyObject *failures = NULL;
     if (parsed == count) {
-        Py_BEGIN_ALLOW_THREADS
+        bool is_tiny = count == 1 && is_tiny_work(&items->source, recipe);
+        PyThreadState *thread = is_tiny ? NULL : PyEval_SaveThread();
         for (Py_ssize_t i = 0; i < count; i++) {
-            progress->current = (double)i;
-            if (items[i].status == DONE)
-                items[i].status = make_sample(&output, &items[i].source, recipe,
-                                              position + (uint64_t)i, &progress->timing);
+            items[i].status = make_sample(&output, &items[i].source, recipe, &progress->timing);
             output.values = (char *)output.values + out_bytes / count;
         }
-        Py_END_ALLOW_THREADS
+        if (thread)
+            PyEval_RestoreThread(thread);
         failures = list_failures(items, count);
     }
     for (Py_ssize_t i = 0; i < count; i++)
@@ -185,32 +170,113 @@ static PyObject *run_sources(PyObject *sources, PyObject *programs, Output outpu
 
 static PyObject *run(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    PyObject *sources, *programs, *failures = NULL;
-    Py_buffer out, table, progress;
+    PyObject *sources, *programs, *array, *failures = NULL;
+    Py_buffer out = {0}, table, progress;
     Recipe recipe;
-    unsigned long long key, position;
-    int channels, channels_last, reduced_decode;
+    int channels_last, is_large, reduced_decode;
     const char *simd;
-    if (!PyArg_ParseTuple(arguments, "O!O!w*iiipy*KKdpsw*", &PyTuple_Type, &sources, &PyTuple_Type,
-                          &programs, &out, &recipe.width, &recipe.height, &channels, &channels_last,
-                          &table, &key, &position, &recipe.max_pixels, &reduced_decode, &simd,
-                          &progress))
+    if (!PyArg_ParseTuple(arguments, "O!O!Oppy*dpsw*", &PyTuple_Type, &sources, &PyTuple_Type,
+                          &programs, &array, &channels_last, &is_large, &table,
+                          &recipe.max_pixels, &reduced_decode, &simd, &progress))
         return NULL;
-    Output output = {.channels = channels, .channels_last = channels_last};
-    recipe.key = key;
+    Output output = {.channels_last = channels_last, .is_large = is_large};
     recipe.reduced_decode = reduced_decode;
     recipe.simd = find_simd(simd);
     Py_ssize_t count = PyTuple_Size(sources);
     if (require(recipe.simd, "this processor does not have that instruction set") &&
-        require(progress.len == sizeof(Progress) && is_aligned(&progress, sizeof(double)),
-                "progress must hold four doubles") &&
+        is_progress(&progress) &&
         require(PyTuple_Size(programs) == count, "each source needs a program") &&
+        PyObject_GetBuffer(array, &out, PyBUF_CONTIG) == 0 &&
         parse_output(&output, &recipe, &out, &table, count))
-        failures = run_sources(sources, programs, output, out.len, &recipe, position, progress.buf);
+        failures = run_sources(sources, programs, output, out.len, &recipe, progress.buf);
     PyBuffer_Release(&out);
     PyBuffer_Release(&table);
     PyBuffer_Release(&progress);
     return failures;
+}
+
+/* A failed call leaves its exception set, and the draw goes on to no purpose. */
+static double call_exp(void *function, double power)
+{
+    PyObject *result = PyErr_Occurred() ? NULL : PyObject_CallFunction(function, "d", power);
+    double value = result ? PyFloat_AsDouble(result) : 1;
+    Py_XDECREF(result);
+    return value;
+}
+
+/* A converter for PyArg_ParseTuple. None stands for the state of a plan that draws nothing. */
+static int parse_state(PyObject *object, Py_buffer *view)
+{
+    if (object == Py_None)
+        return true;
+    if (PyObject_GetBuffer(object, view, PyBUF_WRITABLE))
+        return false;
+    return require(view->len >= (Py_ssize_t)sizeof(Twister) && is_aligned(view, 8) &&
+                       twister_is_valid(view->buf),
+                   "that is not the state of torch's generator");
+}
+
+static PyObject *draw(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *code, *function, *result = NULL;
+    Py_buffer state = {0};
+    Draws draws = {.exp = call_exp};
+    Program plan;
+    Drawn drawn;
+    if (PyArg_ParseTuple(arguments, "O(ii)O&iO", &code, &drawn.width, &drawn.height, parse_state,
+                         &state, &draws.flavour, &function) &&
+        parse_ops(&plan, code)) {
+        draws.twister = state.buf, draws.context = function;
+        Status status = draw_program(&drawn, plan, &draws);
+        if (status == CROP_TOO_LARGE || status == BAD_SIZE)
+            result = PyErr_Occurred() ? NULL : PyLong_FromLong(status);
+        else if (!PyErr_Occurred() && require(status == DONE, "a plan is malformed"))
+            result = Py_BuildValue("y#(ii)I", drawn.ops, (Py_ssize_t)(drawn.count * sizeof(Op)),
+                                   drawn.width, drawn.height,
+                                   opcodes_in((Program){drawn.ops, drawn.ops + drawn.count}));
+    }
+    PyBuffer_Release(&state);
+    return result;
+}
+
+static PyObject *uniform(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer state = {0};
+    int flavour;
+    float low, high;
+    if (PyArg_ParseTuple(arguments, "O&iff", parse_state, &state, &flavour, &low, &high) &&
+        require(state.buf, "it needs a state"))
+        result = PyFloat_FromDouble(twister_uniform(state.buf, flavour, low, high));
+    PyBuffer_Release(&state);
+    return result;
+}
+
+static PyObject *up_to(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer state = {0};
+    int most;
+    if (PyArg_ParseTuple(arguments, "O&i", parse_state, &state, &most) &&
+        require(state.buf && most >= 0 && most < MOST_RANGE, "it needs a state and a small range"))
+        result = PyLong_FromLong(twister_up_to(state.buf, most));
+    PyBuffer_Release(&state);
+    return result;
+}
+
+static PyObject *seed(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *result = NULL;
+    Py_buffer state = {0};
+    unsigned long long value;
+    if (PyArg_ParseTuple(arguments, "O&K", parse_state, &state, &value) &&
+        require(state.buf, "it needs a state")) {
+        memset(state.buf, 0, (size_t)state.len); /* with the normal values that torch keeps there */
+        twister_seed(state.buf, value);
+        result = Py_NewRef(Py_None);
+    }
+    PyBuffer_Release(&state);
+    return result;
 }
 
 static PyObject *jpeg_size(PyObject *Py_UNUSED(module), PyObject *arguments)
@@ -284,6 +350,11 @@ static PyObject *own_decoder_agrees(PyObject *Py_UNUSED(module), PyObject *Py_UN
 
 static PyMethodDef methods[] = {
     {"run", run, METH_VARARGS, NULL},
+    {"draw", draw, METH_VARARGS, NULL},
+    {"uniform", uniform, METH_VARARGS, NULL},
+    {"up_to", up_to, METH_VARARGS, NULL},
+    {"seed", seed, METH_VARARGS, NULL},
+    {"open_jpegs", open_jpegs, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},
     {"stat_files", stat_files, METH_O, NULL},
@@ -294,6 +365,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyModuleDef_Slot slots[] = {
+    {Py_mod_exec, add_contents_type},
 #ifdef Py_mod_gil
     {Py_mod_gil, Py_MOD_GIL_NOT_USED},
 #endif
@@ -303,6 +375,7 @@ static PyModuleDef_Slot slots[] = {
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "_kernel",
+    .m_size = sizeof(PyObject *),
     .m_methods = methods,
     .m_slots = slots,
 };

@@ -33,7 +33,7 @@ static bool is_pointwise(const Op *op)
 {
     Opcode code = (Opcode)op->code;
     return code == OP_TABLE || code == OP_BRIGHTNESS || code == OP_SATURATION || code == OP_HUE ||
-           code == OP_SOLARIZE || code == OP_POSTERIZE;
+           code == OP_SOLARIZE || code == OP_POSTERIZE || code == OP_GREY;
 }
 
 static Rect source_of(const Step *step, Rect part)

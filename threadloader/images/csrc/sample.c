@@ -6,7 +6,6 @@
 typedef struct {
     const Recipe *recipe;
     Program program;
-    uint64_t position;
     Scratch *scratch;
     Steps steps;
     Regions regions;
@@ -25,7 +24,7 @@ static Status resolve(Work *work, int width, int height)
 {
     const Recipe *recipe = work->recipe;
     Steps *steps = &work->steps;
-    Status status = resolve_steps(steps, work->program, width, height, recipe->key, work->position);
+    Status status = resolve_steps(steps, work->program, width, height);
     if (status == DONE && (steps->width != recipe->width || steps->height != recipe->height))
         return WRONG_OUTPUT_SIZE;
     return status;
@@ -80,30 +79,17 @@ static Status load_pixels(Work *work, const Source *source)
     return DONE;
 }
 
-Status make_sample(const Output *output, const Source *source, const Recipe *recipe,
-                   uint64_t position, Timing *timing)
+Status make_sample(const Output *output, const Source *source, const Recipe *recipe, Timing *timing)
 {
     Work work;
     work.recipe = recipe;
     work.program = source->program;
-    work.position = position;
     if (!(work.scratch = scratch_of_thread()))
         return NO_MEMORY;
-    const uint8_t *data = source->data;
-    size_t size = source->size;
-    Status status = DONE;
-    double mark = 0;
-    lap(&mark);
-
-    if (source->kind == SOURCE_PATH) {
-        status = jpeg_read_file((const char *)source->data, work.scratch, &data, &size);
-        timing->read += lap(&mark);
-    }
-    if (status == DONE) {
-        bool encoded = source->kind != SOURCE_PIXELS;
-        status = encoded ? load_jpeg(&work, data, size) : load_pixels(&work, source);
-        timing->decode += lap(&mark);
-    }
+    double mark = monotonic_seconds();
+    Status status = source->is_jpeg ? load_jpeg(&work, source->data, source->size)
+                                    : load_pixels(&work, source);
+    timing->decode += lap(&mark);
     if (status == DONE)
         status = render(&work.image, &work.steps, &work.regions, work.scratch, recipe->simd);
     if (status == DONE)

@@ -6,8 +6,8 @@
 #include "simd.h"
 
 typedef struct {
-    enum { SOURCE_PATH, SOURCE_ENCODED, SOURCE_PIXELS } kind;
-    const uint8_t *data; /* a file name, a file's bytes, or the first pixel */
+    bool is_jpeg;
+    const uint8_t *data; /* a file's bytes, or the first pixel */
     size_t size;         /* of a file's bytes */
     int width, height;   /* of pixels */
     ptrdiff_t strides[3]; /* of pixels, in bytes: row, column, channel */
@@ -16,7 +16,6 @@ typedef struct {
 } Source;
 
 typedef struct {
-    uint64_t key;
     int width, height; /* that the program must arrive at */
     double max_pixels;
     bool reduced_decode;
@@ -28,7 +27,13 @@ typedef struct {
     double read, decode, transform;
 } Timing;
 
-Status make_sample(const Output *output, const Source *source, const Recipe *recipe,
-                   uint64_t position, Timing *timing);
+/* What a thread's calls report while they run. It is mirrored by Progress in kernel.py. */
+typedef struct {
+    double current; /* the file being read, for whoever reports a hang */
+    Timing timing;
+    double opcodes; /* a bit for each that has run */
+} Progress;
+
+Status make_sample(const Output *output, const Source *source, const Recipe *recipe, Timing *timing);
 
 #endif

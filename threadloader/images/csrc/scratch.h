@@ -5,7 +5,6 @@
 #include "image.h"
 
 typedef enum {
-    SLOT_FILE,
     SLOT_HUFFMAN,
     SLOT_IMAGE_A,
     SLOT_IMAGE_B,

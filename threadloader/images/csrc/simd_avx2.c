@@ -155,11 +155,29 @@ AVX2 static void store_levels(uint8_t *to, const Image in)
     }
 }
 
+/* Past the cache, which spares reading the old values and leaves Python's own memory in it. */
+AVX2 static void stream_words(uint32_t *to, const uint32_t *table, const Image in, int channels)
+{
+    for (int channel = 0; channel < channels; channel++, table += 256) {
+        for (int y = 0; y < in.height; y++) {
+            const uint8_t *levels = row_of(&in, y) + channel;
+            for (int x = 0; x < in.width; x += 4, levels += 4 * PIXEL_BYTES, to += 4)
+                _mm_stream_si128((__m128i *)to,
+                                 _mm_setr_epi32((int)table[levels[0]], (int)table[levels[4]],
+                                                (int)table[levels[8]], (int)table[levels[12]]));
+        }
+    }
+    _mm_sfence(); /* for other threads to see it */
+}
+
 /* Looking values up with gathers was measured to be no faster than the scalar loop. */
 AVX2 void store_avx2(const Output *to, const Image *from)
 {
     if (to->is_identity && to->channels == 3 && to->channels_last && from->width >= LANES)
         store_levels(to->values, *from);
+    else if (to->is_large && to->value_bytes == 4 && !to->channels_last && from->width % 4 == 0 &&
+             (uintptr_t)to->values % 16 == 0)
+        stream_words(to->values, to->table, *from, to->channels);
     else
         store_scalar(to, from);
 }

@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...cache.formats import hook_formats
+from ...isolation.patching import once
+from ...transforms.base import Compose
 from .. import kernel, pending, probes
 from ..local import deferring, local
 from ..replaced import replaced_function
+from .diverting import add_shortcut
 from .pillow import hook_pillow
-from .torchvision import hook_v1, hook_v2
+from .timm import hook_timm
+from .torchvision import hook_folders, hook_v1, hook_v2, run_compose
 
 _NO_IMAGES = (torch.Tensor, str, int, float, bytes, np.generic, type(None))
 
@@ -24,14 +27,22 @@ def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
     if not is_wanted or kernel.MISSING or replaced_function() or not probes.is_exact("pending"):
         return deferring(False)
     hook_pillow()
-    if local.cache:
-        hook_formats()
+    _hook_our_compose()
     # By a name that each defines, since another worker may be importing it right now.
     if hasattr(sys.modules.get("torchvision.transforms"), "Compose"):
         hook_v1()
         if hasattr(sys.modules.get("torchvision.transforms.v2"), "Compose"):
             hook_v2()
+    if hasattr(sys.modules.get("torchvision.datasets.folder"), "ImageFolder"):
+        hook_folders()
+    if hasattr(sys.modules.get("timm.data.auto_augment"), "rand_augment_transform"):
+        hook_timm()
     return deferring(True)
+
+
+@once
+def _hook_our_compose() -> None:
+    add_shortcut(Compose.__call__, run_compose)
 
 
 def finish(result: Any) -> None:

@@ -12,7 +12,7 @@ from PIL import Image, ImageEnhance
 
 from ..image import DeferredImage
 from ..local import deferring
-from ..pending import MODES, derive, pixels_of
+from ..pending import MODES, derive, has_transparency, info_of, pixels_of
 from ..probes import ENHANCERS, is_exact
 from ..program import Opcode
 from .diverting import NONE, add_shortcut
@@ -23,7 +23,7 @@ _BLACK = np.zeros((), np.uint8)
 def _start(code: Opcode, enhancer: Any, image: Any = None, **others: Any) -> Any:
     if others or ENHANCERS.get(type(enhancer)) is not code or not isinstance(image, Image.Image):
         return None
-    if image.mode not in MODES or "transparency" in image.info or not is_exact(code.name.lower()):
+    if image.mode not in MODES or has_transparency(image) or not is_exact(code.name.lower()):
         return None
     if code is Opcode.BRIGHTNESS:  # which does not load the image yet
         pixels = DeferredImage(_BLACK, image.size, image.mode)
@@ -31,7 +31,8 @@ def _start(code: Opcode, enhancer: Any, image: Any = None, **others: Any) -> Any
         return None
     else:
         pixels = found.copy()
-    pixels.info = image.info.copy() if code in (Opcode.SATURATION, Opcode.SHARPNESS) else None
+    info = info_of(image) if code in (Opcode.SATURATION, Opcode.SHARPNESS) else None
+    pixels.info = info.copy() if isinstance(info, dict) else info
     enhancer.image, enhancer._start = image, pixels
     return NONE
 
@@ -45,9 +46,7 @@ def _enhance(enhancer: Any, factor: Any = None, **others: Any) -> Image.Image | 
         return None
     if start.source is not _BLACK and not start.is_copy_of(pixels):  # it has been edited since
         return None
-    origin = Image.Image()
-    origin.info = start.info or {}
-    return derive(origin, pixels.enhance(ENHANCERS[type(enhancer)], factor))
+    return derive(start.info, pixels.enhance(ENHANCERS[type(enhancer)], factor))
 
 
 class _DegenerateOnDemand:

@@ -1,39 +1,99 @@
-"""Shortcuts for loading, which leave a JPEG undecoded."""
+"""Shortcuts for opening and loading, which leave a JPEG undecoded."""
 
+import builtins
 import io
 import os
-from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from ...cache.files import read_through_cache
-from ...cache.formats import FRAMED_FORMATS, TILED_FORMATS, load_by_pillow
-from ...cache.pixels import OpenedJpeg
 from .. import kernel, pending, probes
 from ..image import DeferredImage
-from ..local import BY_KERNEL, PIXEL_BYTES, local
-from .diverting import add_shortcut
+from ..local import DECODE_SECONDS, DECODED, PIXEL_BYTES, deferring, local
+from .diverting import NONE, add_shortcut
 
-_ALREADY_CHECKED = kernel.Options(checks_size=False)
+# The modes whose raw form holds all of their pixels, with the bytes that one takes.
+DEPTHS = {"1": 1, "L": 1, "P": 1, "LA": 2, "I;16": 2, "I;16B": 2, "RGB": 3}
+DEPTHS |= dict.fromkeys(("RGBA", "CMYK", "I", "F"), 4)
+# Opening reads all of a file, which is wasted if only its size is wanted. Beyond this size,
+# Pillow's parser is a small part of the work.
+_MOST_BYTES_AT_ONCE = 1 << 20
+_PILLOWS_OPEN, _JPEG_START = Image.open, b"\xff\xd8"
+_JPEG_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif")
 # Before 11.1, Pillow resolves a Path for the image's `filename`.
 _PATHS = (
     (str, type(Path())) if tuple(map(int, Image.__version__.split(".")[:2])) >= (11, 1) else (str,)
 )
 
 
-def _open_through_cache(pillows_open: Any, fp: Any = None, *more: Any, **others: Any) -> Any:
-    """`Image.open` of a path, from bytes that the cache may hold."""
-    if not (local.cache and type(fp) in _PATHS and (data := read_through_cache(str(fp)))):
+def open_at_once(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
+    """`Image.open` of a plain JPEG, in one call of the kernel. None for any other file."""
+    kind, cache = type(fp), local.cache
+    source: Any
+    if others or (more and more != ("r",)):
         return None
-    try:
-        file = pillows_open(io.BytesIO(data), *more, **others)
-    except Exception:  # Pillow raises it again, with the path
+    if kind in _PATHS:
+        source, stream = str(fp), None
+        if builtins.open is not io.open or not source.lower().endswith(_JPEG_ENDINGS):
+            return None
+        filename = source
+        if cache:
+            source = cache.read(filename) or filename
+    elif kind is io.BytesIO and not fp.closed and (source := fp.getvalue())[:2] == _JPEG_START:
+        filename, stream = "", fp
+    elif kind is io.BufferedReader and not fp.closed and _is_small_jpeg(fp):
+        source, filename, stream = fp.read(), "", fp
+    else:
         return None
-    file.filename, file._exclusive_fp = str(fp), True
-    return file if file.format in TILED_FORMATS or file.format in FRAMED_FORMATS else None
+    (opened,) = kernel.open_jpegs((source,), _MOST_BYTES_AT_ONCE)
+    if opened is None or opened[1] is None or not probes.is_exact("decode"):
+        return None
+    data, mode, size, header_bytes, has_tags = opened
+    if size[0] * size[1] > (Image.MAX_IMAGE_PIXELS or 1 << 32):
+        return None
+    if kind is io.BytesIO:
+        fp.seek(header_bytes)
+    pixels = _cached(data, size, mode, filename or fp) if cache else DeferredImage(data, size, mode)
+    return pending.open_jpeg(pixels, filename, stream, has_tags)
+
+
+def _open(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
+    file = open_at_once(fp, *more, **others)
+    if file is None and local.cache and type(fp) in _PATHS:
+        return local.cache.open(str(fp), lambda stream: _PILLOWS_OPEN(stream, *more, **others))
+    return file
+
+
+def _is_small_jpeg(stream: Any) -> bool:
+    if not (_is_smaller_file(stream, _MOST_BYTES_AT_ONCE) and stream.seekable()):
+        return False
+    stream.seek(0)
+    return stream.peek(2).startswith(_JPEG_START)
+
+
+def _cached(data: Any, size: Any, mode: Any, stream: Any) -> DeferredImage:
+    handle = local.cache and local.cache.handle(data, size, stream=stream)
+    options = kernel.Options(checks_size=False, opened=handle) if handle else kernel.CHECKED
+    return DeferredImage(data, size, mode, options)
+
+
+def load_by_pillow(file: Any, name: str, load: Any = ImageFile.ImageFile.load) -> Any:
+    """Stands for `load(file)` of a file that has tiles. `name` is what explain() calls it."""
+
+    def decode(file: Any) -> Any:
+        report, start = local.report, perf_counter()
+        report[DECODED, f"Pillow ({name})"] += 1
+        access = load(file)
+        report[DECODE_SECONDS] += perf_counter() - start  # type: ignore[assignment]
+        report[PIXEL_BYTES] += DEPTHS.get(file.mode, 4) * file.width * file.height
+        return access
+
+    with deferring(False):
+        access = local.cache.load(file, decode) if local.cache else decode(file)
+    return NONE if access is None else access
 
 
 def _load(image: Any) -> pending.PixelAccess | None:
@@ -43,7 +103,9 @@ def _load(image: Any) -> pending.PixelAccess | None:
 
 def _load_file(file: Any) -> Any:
     """Reads and checks a JPEG where Pillow would decode it, so that any error is raised here."""
-    if not file.__dict__.get("tile"):
+    if access := pending.load_jpeg(file):
+        return access
+    if not getattr(file, "tile", None):
         return _load(file)
     if obstacle := _obstacle_to_deferring(file):
         return load_by_pillow(file, obstacle)
@@ -60,14 +122,9 @@ def _load_file(file: Any) -> Any:
         return None
     if kernel.predictable_jpeg_size(data) != size:
         return _load_with_pillow(file, data)
-    local.report[BY_KERNEL] += 1
-    pending.note_source(len(data))
     file.tile, file.readonly, file.map = [], 0, None
-    local.report[PIXEL_BYTES] += len(file.mode) * size[0] * size[1]
-    options = _ALREADY_CHECKED
-    if local.cache:
-        options = kernel.Options(checks_size=False, opened=OpenedJpeg(data, size, stream=stream))
-    pending.make_pending(file, DeferredImage(data, size, file.mode, options))
+    pending.make_pending(file, pixels := _cached(data, size, file.mode, stream))
+    pending.note_jpeg(pixels)
     if file._exclusive_fp:
         stream.close()
     file.fp = None
@@ -113,6 +170,6 @@ def _load_with_pillow(file: Any, data: bytes) -> Any:
 
 
 def hook_files() -> None:
-    add_shortcut(Image.open, partial(_open_through_cache, Image.open))
+    add_shortcut(Image.open, _open)
     add_shortcut(Image.Image.load, _load)
     add_shortcut(ImageFile.ImageFile.load, _load_file)

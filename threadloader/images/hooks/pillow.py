@@ -15,14 +15,13 @@ from PIL import Image, ImageFilter, ImageOps
 
 from ...isolation.patching import once
 from ...transforms.operations import Padding
-from .. import pending, probes
+from .. import instructions, pending, probes
 from ..image import DeferredImage
-from ..pending import MODES, derive, pixels_of
+from ..pending import MODES, derive, has_transparency, info_of, pixels_of
 from ..program import MAX_BLUR_RADIUS, Opcode, encode
 from .diverting import add_shortcut
 from .enhancers import hook_enhancers
 from .files import hook_files
-from .headers import hook_headers
 
 _WHOLE = frozenset({int, np.int64, np.int32, Image.Resampling, Image.Transpose, Image.Transform})
 _REAL = _WHOLE | {float, np.float64, np.float32}
@@ -51,18 +50,15 @@ def _pixels_for(operation: str, image: Any) -> DeferredImage | None:
     return pixels_of(image) if is_possible else None
 
 
-def _copy(image: Any) -> Image.Image | None:
-    pixels = pixels_of(image, may_copy=False)
-    return derive(image, pixels) if pixels else None
-
-
 def _convert(image: Any, mode: Any = None, *more: Any, **others: Any) -> Image.Image | None:
-    if more or others or type(mode) is not str or mode not in MODES or "transparency" in image.info:
+    if more or others or type(mode) is not str or mode not in MODES:
         return None
     if mode == image.mode:
-        return _copy(image)
+        return pending.copy(image)
+    if has_transparency(image):
+        return None
     pixels = pixels_of(image, may_copy=False) if mode == "RGB" or probes.is_exact("grey") else None
-    return derive(image, pixels.convert(mode)) if pixels else None
+    return derive(info_of(image), pixels.convert(mode)) if pixels else None
 
 
 def _crop(image: Any, box: Any = None, *more: Any, **others: Any) -> Image.Image | None:
@@ -78,18 +74,18 @@ def _crop(image: Any, box: Any = None, *more: Any, **others: Any) -> Image.Image
     pixels = pixels_of(image, may_copy=False)
     if pixels is None:
         return None
-    pixels = pixels.then("crop", encode(Opcode.CROP, x, y, width, height), (width, height))
+    pixels = pixels.then(encode(Opcode.CROP, x, y, width, height), (width, height))
     if pixels.size != size:  # what lies outside is black
         sides = x - left, y - top, right - x - width, bottom - y - height
-        pixels = pixels.then("crop", encode(Opcode.PAD, *sides), size)
-    return derive(image, pixels)
+        pixels = pixels.then(encode(Opcode.PAD, *sides), size)
+    return derive(info_of(image), pixels)
 
 
 def _transpose(image: Any, method: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     if more or others or type(method) not in _WHOLE or not 0 <= method <= 6:
         return None
     pixels = pixels_of(image, may_copy=False)
-    return derive(image, pixels.transpose(method)) if pixels else None
+    return derive(info_of(image), pixels.transpose(method)) if pixels else None
 
 
 def _resize(
@@ -120,7 +116,7 @@ def _resize(
     if (across, down) == size or not (resample or pixels_of(image, may_copy=False)):
         return None
     pixels = _pixels_for("resize", image)
-    return derive(image, pixels.resize(size, resample, box)) if pixels else None
+    return derive(info_of(image), pixels.resize(size, resample, box)) if pixels else None
 
 
 def _point(image: Any, lut: Any = None, mode: Any = None, **others: Any) -> Image.Image | None:
@@ -134,7 +130,7 @@ def _point(image: Any, lut: Any = None, mode: Any = None, **others: Any) -> Imag
     except (TypeError, ValueError):  # not whole levels
         return None
     pixels = _pixels_for("point", image) if len(table) == 256 * len(image.mode) else None
-    return derive(image, pixels.point(table)) if pixels else None
+    return derive(info_of(image), pixels.point(table)) if pixels else None
 
 
 def _filter(image: Any, filter: Any = None, *more: Any, **others: Any) -> Image.Image | None:
@@ -145,7 +141,11 @@ def _filter(image: Any, filter: Any = None, *more: Any, **others: Any) -> Image.
     if type(radius) not in (int, float, np.float64) or not 0 <= radius <= MAX_BLUR_RADIUS:
         return None
     pixels = _pixels_for("blur", image)
-    return derive(image, pixels.blur(radius, kind is ImageFilter.GaussianBlur)) if pixels else None
+    return (
+        derive(info_of(image), pixels.blur(radius, kind is ImageFilter.GaussianBlur))
+        if pixels
+        else None
+    )
 
 
 def _transform(
@@ -169,7 +169,7 @@ def _transform(
     if not pixels:
         return None
     size, matrix = (int(size[0]), int(size[1])), list(map(float, data))
-    return derive(image, pixels.transform(size, method, matrix, resample, colour))
+    return derive(info_of(image), pixels.transform(size, method, matrix, resample, colour))
 
 
 def _expand(image: Any = None, border: Any = 0, fill: Any = 0, **others: Any) -> Image.Image | None:
@@ -177,14 +177,12 @@ def _expand(image: Any = None, border: Any = 0, fill: Any = 0, **others: Any) ->
         return None
     sides = (border * 2 if len(border) == 2 else border) if type(border) is tuple else (border,) * 4
     is_plain = _are(_WHOLE, 4, sides) and min(sides) >= 0 and _is_colour(fill)
-    if not is_plain or "transparency" in image.info:
+    if not is_plain or has_transparency(image):
         return None
     padding = Padding._make((*map(int, sides), "constant", _colour(image.mode, fill)))
     size = padding.size_after(image.size)
     pixels = pixels_of(image, may_copy=False) if _is_size(size) else None
-    return (
-        derive(Image.Image(), pixels.then("pad", padding.encode(False), size)) if pixels else None
-    )
+    return derive(None, pixels.then(instructions.padding(padding), size)) if pixels else None
 
 
 def _is_colour(colour: Any) -> bool:
@@ -203,22 +201,47 @@ def _tobytes(image: Any, *more: Any, **others: Any) -> bytes | None:
     return pixels.to_array().tobytes() if pixels else None
 
 
+def _solarize(image: Any = None, threshold: Any = 128, **others: Any) -> Image.Image | None:
+    if others or type(threshold) is not int or not (pixels := _pixels_for("point", image)):
+        return None
+    return derive(info_of(image), pixels.then(encode(Opcode.SOLARIZE, min(max(threshold, 0), 256))))
+
+
+def _invert(image: Any = None, **others: Any) -> Image.Image | None:
+    return None if others else _solarize(image, 0)
+
+
+def _posterize(image: Any = None, bits: Any = None, **others: Any) -> Image.Image | None:
+    is_plain = not others and type(bits) is int and 1 <= bits <= 8
+    if not (pixels := _pixels_for("point", image) if is_plain else None):
+        return None
+    return derive(info_of(image), pixels.then(encode(Opcode.POSTERIZE, 256 - (256 >> bits))))
+
+
+def _getexif(image: Any) -> Image.Exif | None:
+    if not pending.lacks_tags(image) or image._exif is not None:
+        return None
+    image._exif = exif = Image.Exif()
+    exif._loaded = True
+    return exif
+
+
 def _autocontrast(image: Any = None, cutoff: Any = 0, *more: Any, **others: Any) -> Any:
     is_plain = not (more or others) and type(cutoff) is int and cutoff == 0
     pixels = _pixels_for("autocontrast", image) if is_plain else None
-    return derive(image, pixels.autocontrast()) if pixels else None
+    return derive(info_of(image), pixels.autocontrast()) if pixels else None
 
 
 def _equalize(image: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     pixels = None if more or others else _pixels_for("equalize", image)
-    return derive(image, pixels.equalize()) if pixels else None
+    return derive(info_of(image), pixels.equalize()) if pixels else None
 
 
 @once
 def hook_pillow() -> None:
     pending.allow_pending_images()
     shortcuts: dict[Any, Callable[..., Any]] = {
-        Image.Image.copy: _copy,
+        Image.Image.copy: pending.copy,
         Image.Image.convert: _convert,
         Image.Image.crop: _crop,
         Image.Image.transpose: _transpose,
@@ -227,11 +250,14 @@ def hook_pillow() -> None:
         Image.Image.filter: _filter,
         Image.Image.transform: _transform,
         Image.Image.tobytes: _tobytes,
+        Image.Image.getexif: _getexif,
+        ImageOps.solarize: _solarize,
+        ImageOps.invert: _invert,
+        ImageOps.posterize: _posterize,
         ImageOps.expand: _expand,
         ImageOps.autocontrast: _autocontrast,
         ImageOps.equalize: _equalize,
     }
-    hook_headers()
     hook_files()
     hook_enhancers()
     for function, shortcut in shortcuts.items():

@@ -10,16 +10,20 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ...isolation.current import current
 from ...isolation.patching import once
 from ...transforms.effects import kinds
-from .. import probes
-from ..compose import exact_drawer, run_exactly
+from .. import compose, probes
+from ..decoding import to_rgb_as_torchvision
+from ..draws import KernelDraws
 from ..local import deferring, local
 from ..lookup import LookupTable, ramp
 from ..pending import derive, pixels_of
-from ..pipeline import to_pil_or_tensor
+from ..program import decode
 from ..recognise import is_conversion
+from ..replaced import is_replacement
 from .diverting import NONE, add_shortcut
+from .files import open_at_once
 
 _FLOAT32 = np.dtype(np.float32)
 _ANNOTATIONS = ("BoundingBoxes", "KeyPoints", "Mask")
@@ -29,20 +33,21 @@ def _module(name: str) -> Any:
     return sys.modules[f"torchvision.transforms.{name}"]
 
 
-def _compose(compose: Any, img: Any = None, *more: Any, **others: Any) -> Any:
+def run_compose(chain: Any, img: Any = None, *more: Any, **others: Any) -> Any:
     if more or others or not isinstance(img, Image.Image):
         return None
-    return _result(to_pil_or_tensor(run_exactly(compose.transforms, img)))
+    result = compose.run(chain.transforms, img)
+    return NONE if result is None else result
 
 
-def _compose_v2(compose: Any, *inputs: Any, **others: Any) -> Any:
-    if others or not inputs or not compose.transforms:
+def _compose_v2(chain: Any, *inputs: Any, **others: Any) -> Any:
+    if others or not inputs or not chain.transforms:
         return None
     if len(inputs) == 1 and isinstance(inputs[0], Image.Image):
-        return _compose(compose, *inputs)
+        return run_compose(chain, *inputs)
     spreads = len(inputs) > 1
     sample = inputs if spreads else inputs[0]
-    for converts, neighbours in groupby(compose.transforms, _converts_a_copy):
+    for converts, neighbours in groupby(chain.transforms, _converts_a_copy):
         run = _convert_in_one_pass if converts else _run
         sample = run(neighbours, sample, spreads)
     return _result(sample)
@@ -83,9 +88,9 @@ def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
             results, layout = tree_flatten(_run(steps, rest, spreads))
         for at, image in images.items():
             if is_alone:
-                results[at] = to_pil_or_tensor(run_exactly(steps, image))
+                results[at] = compose.run(steps, leaves[at])
             else:
-                results[at] = LookupTable(results[at], image.mode, True).render(image)
+                results[at] = LookupTable(results[at], image.mode).render(image)
     except Exception:  # they make no tensor, or fail, which they may do again on the real images
         return _run(steps, sample, spreads)
     if not all(isinstance(results[at], torch.Tensor) for at in images):
@@ -101,10 +106,14 @@ def _may_be_an_image(leaf: Any) -> bool:
 
 def _crop_parameters(step: Any, flat_inputs: Any = None, **others: Any) -> dict[str, int] | None:
     """The draws of v2's RandomResizedCrop for a sample, in fewer calls to torch."""
-    if others or not (drawer := exact_drawer(step)):
+    plan = compose.plan_for([step], "RGB")
+    if others or not plan.count:
         return None
-    height, width = _module("v2").query_size(flat_inputs)
-    left, top, width, height = drawer._draw_crop(width, height)
+    size, draws = _module("v2").query_size(flat_inputs)[::-1], KernelDraws(current.streams)
+    if isinstance(drawn := draws.program(plan.stages[0].code, size, True), int):  # type: ignore[attr-defined]
+        return None
+    draws.finish()
+    left, top, width, height = map(int, decode(drawn[0])[1][:4])
     return {"top": top, "left": left, "height": height, "width": width}
 
 
@@ -117,7 +126,7 @@ def _to_tensor(pic: Any = None, **others: Any) -> torch.Tensor | None:
 
 @cache
 def _to_tensor_table(mode: str, dtype: torch.dtype) -> Any:
-    return LookupTable.after(_module("functional").to_tensor, None, mode, keeps_layout=True)
+    return LookupTable.after(_module("functional").to_tensor, None, mode)
 
 
 def _normalize(
@@ -151,22 +160,37 @@ def _operands(*values: float) -> tuple[torch.Tensor, torch.Tensor] | None:
 def _adjust_hue(img: Any = None, hue_factor: Any = None, **others: Any) -> Image.Image | None:
     is_plain = not others and type(hue_factor) is float and -0.5 <= hue_factor <= 0.5
     pixels = pixels_of(img) if is_plain and _is_rgb(img) and probes.is_exact("hue") else None
-    return derive(Image.Image(), pixels.turn_hue(kinds.Hue(hue_factor).steps)) if pixels else None
+    return derive(None, pixels.turn_hue(kinds.Hue(hue_factor).steps)) if pixels else None
 
 
 def _to_grayscale(img: Any = None, num_output_channels: Any = None, **others: Any) -> Any:
     is_plain = not others and type(num_output_channels) is int and num_output_channels == 3
     pixels = pixels_of(img) if is_plain and _is_rgb(img) and probes.is_exact("grey") else None
-    return derive(Image.Image(), pixels.convert("L").convert("RGB")) if pixels else None
+    return derive(None, pixels.convert("L").convert("RGB")) if pixels else None
 
 
 def _is_rgb(image: Any) -> bool:
     return isinstance(image, Image.Image) and image.mode == "RGB"
 
 
+def _pil_loader(path: Any = None, **others: Any) -> Image.Image | None:
+    """The default loader of torchvision's folders."""
+    if others or is_replacement(Image.open):
+        return None
+    if type(path) is str and (image := open_at_once(path)):
+        return image.convert("RGB")
+    with open(path, "rb") as file:
+        return to_rgb_as_torchvision(Image.open(file))
+
+
+@once
+def hook_folders() -> None:
+    add_shortcut(sys.modules["torchvision.datasets.folder"].pil_loader, _pil_loader)
+
+
 @once
 def hook_v1() -> None:
-    add_shortcut(_module("transforms").Compose.__call__, _compose)
+    add_shortcut(_module("transforms").Compose.__call__, run_compose)
     add_shortcut(_module("functional").to_tensor, _to_tensor)
     add_shortcut(_module("_functional_tensor").normalize, _normalize)
     add_shortcut(_module("_functional_pil").adjust_hue, _adjust_hue)

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from ...images.program import Size
-from ..operations import InterpolationMode
+from ..operations import InterpolationMode, Size
 
 Matrix = tuple[float, float, float, float, float, float]
 

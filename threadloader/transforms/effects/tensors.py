@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...images.program import Size
-from ..operations import InterpolationMode, levels_of, size_of
+from ..operations import InterpolationMode, Size, levels_of, size_of
 from . import kinds
 
 LUMA_WEIGHTS = (0.2989, 0.587, 0.114)

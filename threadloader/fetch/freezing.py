@@ -1,8 +1,7 @@
-"""The tables that a native route reads: a known dataset's samples, labels, pixels and indices."""
+"""Copies known datasets once, for all the workers of a route that runs no code of the user's."""
 
 import copy
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -11,19 +10,9 @@ from ..datasets.samples import Samples
 from ..isolation import kinds
 from ..isolation.copying import Copier
 from ..isolation.snapshot import Snapshot
-from .recognition import is_unmodified
+from .catalog import datasets_in
 
 _MOST_FROZEN_BYTES = 16 << 20  # copying more would take much of an epoch on such data
-
-
-def datasets_in(dataset: Any, name: str = "dataset") -> Iterator[tuple[str, Any]]:
-    """Yields the dataset, and all that lie inside it through Subset and ConcatDataset."""
-    yield name, dataset
-    if is_unmodified(dataset, Subset):
-        yield from datasets_in(dataset.dataset, f"{name}.dataset")
-    elif is_unmodified(dataset, ConcatDataset):
-        for number, each in enumerate(dataset.datasets):
-            yield from datasets_in(each, f"{name}.datasets[{number}]")
 
 
 def _tables_of(dataset: Any) -> dict[str, Any]:
