@@ -205,7 +205,7 @@ def test_levels_cross_the_bus_on_one_side_stream(machine, folder):
 
 def test_the_copy_runs_one_batch_ahead_and_the_loop_does_not_wait(machine, folder, monkeypatch):
     def finish_all_first(window, next_job=Window.next):
-        for job, _ in window._jobs:
+        for job in window._jobs:
             window.finish(job)
         return next_job(window)
 

@@ -21,7 +21,7 @@ ALIASES = {
     "dlpack": torch.from_dlpack,
 }
 MAKERS = {
-    "images": lambda take: ImageBuffer(take, (4, 1, 256, 256), torch.float32, False).result(),
+    "images": lambda take: ImageBuffer(take, (4, 1, 256, 256), torch.float32, False).result(4),
     "empty": lambda take: Staging(take).empty((4, SIZE // 4), torch.uint8),
     "storage": lambda take: torch.ByteTensor().new(Staging(take).storage(SIZE)).view(4, -1),
 }

@@ -64,10 +64,13 @@ def test_a_pin_memory_of_the_users_own_is_called(cuda):
     assert tracked.is_pinned() and tracked.requires_grad
 
 
+LARGE = [name for name in WORKLOADS if name != "grey pixels"]  # which are too small to reserve for
+
+
 @pytest.mark.parametrize(
     "workload, options",
-    [(workload, {"device": "cuda"}) for workload in WORKLOADS]
-    + [(workload, {"pin_memory": True}) for workload in WORKLOADS if "uneven" not in workload]
+    [(workload, {"device": "cuda"}) for workload in LARGE]
+    + [(workload, {"pin_memory": True}) for workload in LARGE if "uneven" not in workload]
     + [("python", {"pin_memory": True, "memory_format": torch.channels_last})],
     ids=str,
 )

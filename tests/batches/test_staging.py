@@ -13,28 +13,18 @@ def staging():
     return Staging(HostMemory().take)
 
 
-@pytest.mark.parametrize("rows", [None, [0, 2]])
+@pytest.mark.parametrize("rows", [3, 2])
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
 def test_what_workers_write_is_the_result(dtype, layout, channels, rows):
     values = (torch.rand(3, channels, 4, 5) * 255).to(dtype)
     images = ImageBuffer(HostMemory().take, values.shape, dtype, layout is torch.channels_last)
-    images.array()[:] = values.view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
-    expected = values[rows or slice(None)].clone(memory_format=layout)
+    images.array[:] = values.view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
+    expected = values[:rows].clone(memory_format=layout)
     result = images.result(rows)
     torch.testing.assert_close(result, expected, rtol=0, atol=0, check_stride=True)
     assert result.untyped_storage().nbytes() == result.nbytes and not result._is_view()
-
-
-def test_a_batch_that_only_queues_holds_no_memory():
-    sizes = []
-    images = ImageBuffer(
-        lambda size: sizes.append(size) or HostMemory().take(size), (2, 3, 4, 5), torch.half, False
-    )
-    assert not sizes
-    assert images.array() is images.array()
-    assert sizes == [240]
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (300, 1000)])

@@ -73,7 +73,7 @@ WORKLOADS = {
 
 def make_loader(workload, folder, num_workers=2, **options):
     route, make, collate_fn = WORKLOADS[workload]
-    options["generator"] = torch.Generator().manual_seed(1)
+    options["seed"] = 1
     loader = DataLoader(make(folder), 4, num_workers=num_workers, collate_fn=collate_fn, **options)
     assert loader.explain().split()[1] == route
     return loader

@@ -4,7 +4,8 @@ import pytest
 from PIL import Image, ImageFile, PngImagePlugin, features
 
 from tests.pictures import encode, picture
-from threadloader.cache.cache import Cache
+from threadloader.cache.formats import hook_formats
+from threadloader.cache.images import ImageCache
 from threadloader.images import hooks, kernel
 from threadloader.images.local import HITS, caching, reporting
 
@@ -32,7 +33,8 @@ def observe(source, prepare):
 
 
 def hits_when_loaded_again(source, prepares=(lambda file: None,) * 3):
-    cache, hits = Cache(1 << 28), []
+    hook_formats()
+    cache, hits = ImageCache(1 << 28), []
     for prepare in prepares:
         expected = observe(source, prepare)
         with reporting() as report, caching(cache), hooks.deferred_images():

@@ -21,7 +21,7 @@ from threadloader.datasets import ImageFolder
 from threadloader.images import kernel, probes
 
 pytestmark = pytest.mark.skipif(
-    bool(kernel.MISSING) or not probes.kernel_equals_pillow(), reason="needs deferred images"
+    bool(kernel.MISSING) or not probes.is_exact("decode"), reason="needs deferred images"
 )
 
 

@@ -1,13 +1,14 @@
+import itertools
 import threading
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
 from tests.loaders import Samples, assert_matches_fork, draw, eventually
 from threadloader.engine import pacing
-from threadloader.engine.jobs import Job, Part
-from threadloader.engine.pacing import ON_DEMAND
+from threadloader.engine.jobs import Job
 from threadloader.engine.pool import Pool
 
 
@@ -28,106 +29,88 @@ def pool():
     pool.close()
 
 
+def submit(pool, *calls):
+    """Deals the calls to the workers in turn."""
+    jobs = [Job(call, number % len(pool.workers)) for number, call in enumerate(calls)]
+    for job in jobs:
+        pool.submit(job)
+    return jobs
+
+
 def finish(pool, job):
-    assert pool.wait(lambda: not job.unfinished, 20)
+    assert pool.wait(lambda: job.is_done, 20)
     return job
 
 
-def test_all_workers_share_one_job(pool):
+def test_workers_run_at_once(pool):
     barrier = threading.Barrier(3)
-    pool.submit(job := Job([Part(lambda _: barrier.wait(20))] * 3))
-    assert sorted(finish(pool, job).results) == [0, 1, 2]
-
-
-def test_the_earliest_parts_error_wins(pool):
-    pool.submit(job := Job([Part(lambda _: time.sleep(0.02) or 1 / 0), Part(lambda _: [][0])]))
-    assert isinstance(finish(pool, job).error, ZeroDivisionError)
+    jobs = submit(pool, *[lambda _: barrier.wait(20)] * 3)
+    assert sorted(finish(pool, job).result for job in jobs) == [0, 1, 2]
 
 
 def test_a_worker_is_released_on_its_own_thread(pool):
-    pool.submit(job := Job([Part(lambda _: threading.current_thread(), worker=1)]))
+    pool.submit(job := Job(lambda _: threading.current_thread(), worker=1))
     finish(pool, job)
     pool.close()
-    assert [pool.workers[1].released_on] == job.results
+    assert pool.workers[1].released_on is job.result
 
 
-@pytest.mark.parametrize("pace", [1, ON_DEMAND])
-def test_a_slower_pace_runs_one_part_at_a_time_and_the_oldest_first(pool, pace, monkeypatch):
-    monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 0)
+@pytest.fixture
+def on_demand(pool, monkeypatch):
+    """With a loop that never seems absent, and workers that never seem idle."""
     monkeypatch.setattr("threadloader.engine.pool._ABSENCE_SECONDS", 60)
+    monkeypatch.setattr("threadloader.engine.pool._IDLE_SECONDS", 60)
+    pool.set_on_demand(True)
+    return pool
+
+
+def test_on_demand_one_job_runs_at_a_time_and_the_oldest_first(on_demand, monkeypatch):
+    monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 0)
     events = []
 
-    def job_for(number):
-        def run(worker):
-            events.append(number), time.sleep(0.002), events.append(number)
+    def run(number, worker):
+        events.append(number), time.sleep(0.002), events.append(number)
 
-        return Job([Part(run, number % 3)])
-
-    pool.set_pace(pace)
-    jobs = [job_for(number) for number in range(6)]
-    for job in jobs:
-        pool.submit(job)
-    finish(pool, jobs[1])
-    if pace == ON_DEMAND:
-        assert not eventually(lambda: len(events) > 4, 0.1)
-    finish(pool, jobs[5])
+    jobs = submit(on_demand, *(partial(run, number) for number in range(6)))
+    finish(on_demand, jobs[1])
+    assert not eventually(lambda: len(events) > 4, 0.1)
+    finish(on_demand, jobs[5])
     assert events == sorted([*range(6)] * 2)
 
 
-def test_one_wait_on_demand_serves_for_all_quick_jobs(pool, monkeypatch):
+def test_one_wait_on_demand_serves_for_all_quick_jobs(on_demand, monkeypatch):
     monkeypatch.setattr("threadloader.engine.pool._BURST_SECONDS", 60)
-    monkeypatch.setattr("threadloader.engine.pool._ABSENCE_SECONDS", 60)
     order = []
-    pool.set_pace(ON_DEMAND)
-    jobs = [Job([Part(lambda _, n=n: order.append(n), n % 3)]) for n in range(6)]
-    for job in jobs:
-        pool.submit(job)
-    finish(pool, jobs[0])
+    jobs = submit(on_demand, *(lambda _, at=at: order.append(at) for at in range(6)))
+    finish(on_demand, jobs[0])
     assert order == [0, 3, 1, 4, 2, 5]
 
 
 def test_on_demand_prefetches_each_time_that_the_loop_stays_away(pool):
-    pool.submit(first := Job([Part(lambda _: 1, 0)]))
-    finish(pool, first)
-    pool.set_pace(ON_DEMAND)
+    finish(pool, first := submit(pool, id)[0])
+    pool.set_on_demand(True)
     for _ in range(3):
         finish(pool, first)
-        jobs = [Job([Part(lambda _: 1, number % 3)]) for number in range(5)]
-        for job in jobs:
-            pool.submit(job)
-        assert eventually(lambda jobs=jobs: not any(job.unfinished for job in jobs))
+        jobs = submit(pool, *[id] * 5)
+        assert eventually(lambda jobs=jobs: all(job.is_done for job in jobs))
 
 
 def test_a_later_job_that_hangs_does_not_hold_back_a_finished_one(pool):
     released = threading.Event()
-    pool.set_pace(ON_DEMAND)
-    pool.submit(first := Job([Part(lambda _: 1, 0)]))
-    pool.submit(Job([Part(lambda _: released.wait(60), 1)]))
-    assert pool.wait(lambda: not first.unfinished, 20)
+    pool.set_on_demand(True)
+    first, second = submit(pool, id, lambda _: released.wait(60))
+    assert finish(pool, first).is_done and not second.is_done
     released.set()
 
 
-def test_a_pace_of_two_runs_two_at_once(pool):
-    barrier, running, most = threading.Barrier(2), [], []
-
-    def run(worker):
-        running.append(worker), barrier.wait(20), most.append(len(running))
-        time.sleep(0.002), barrier.wait(20), running.remove(worker)
-
-    pool.set_pace(2)
-    pool.submit(job := Job([Part(run)] * 6))
-    assert finish(pool, job).error is None and max(most) == 2
-
-
-@pytest.mark.parametrize("pace", [1, ON_DEMAND])
-def test_the_pace_gives_way_to_parts_that_wait_for_one_another(pool, pace):
+def test_running_on_demand_ends_when_a_worker_waits(pool):
     barrier = threading.Barrier(len(pool.workers))
-    pool.set_pace(pace)
-    pool.submit(job := Job([Part(lambda _: barrier.wait(20))] * barrier.parties))
-    assert finish(pool, job).error is None
+    pool.set_on_demand(True)
+    jobs = submit(pool, *[lambda _: barrier.wait(20)] * barrier.parties)
+    assert not any(finish(pool, job).error for job in jobs) and not pool.on_demand
 
 
 def test_the_pace_never_changes_the_batches(monkeypatch):
-    paces = iter([3, 2, 1, ON_DEMAND] * 99)
+    paces = itertools.cycle([False, True, True])
     monkeypatch.setattr(pacing.Pacer, "observe", lambda *_: next(paces))
     assert_matches_fork(lambda: Samples(60, draw), num_workers=3, shuffle=True)

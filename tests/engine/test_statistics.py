@@ -16,22 +16,22 @@ from threadloader.engine.statistics import Counters
 
 
 @pytest.mark.parametrize(
-    "waited, cpu, stages, pace, bound_by, word",
+    "waited, cpu, stages, on_demand, bound_by, word",
     [
-        (0.1, 39, {}, 4, None, "keeps up"),
-        (9, 1, {"load": 40}, 4, "storage", "storage"),
-        (9, 10, {"load": 40}, 4, "gil", "GIL"),
-        (9, 39, {"load": 40}, 4, "decoding", "decoding"),
-        (9, 20, {"load": 40}, 4, "decoding", "decoding"),
-        (9, 39, {"load": 40}, 1, "gil", "only 1 may run"),
-        (9, 10, {"read": 30, "decode": 10}, 4, "storage", "storage"),
-        (9, 10, {"read": 1, "decode": 39}, 4, "decoding", "decoding"),
-        (9, 10, {"transfer": 6}, 4, "transfer", "transfer"),
+        (0.1, 39, {}, False, None, "keeps up"),
+        (9, 1, {"load": 40}, False, "storage", "storage"),
+        (9, 10, {"load": 40}, False, "gil", "GIL"),
+        (9, 39, {"load": 40}, False, "decoding", "decoding"),
+        (9, 20, {"load": 40}, False, "decoding", "decoding"),
+        (9, 39, {"load": 40}, True, "gil", "only one runs"),
+        (9, 10, {"read": 30, "decode": 10}, False, "storage", "storage"),
+        (9, 10, {"read": 1, "decode": 39}, False, "decoding", "decoding"),
+        (9, 10, {"transfer": 6}, False, "transfer", "transfer"),
     ],
 )
-def test_verdicts(waited, cpu, stages, pace, bound_by, word):
+def test_verdicts(waited, cpu, stages, on_demand, bound_by, word):
     stats = Counters(5, 0, 50, 10.0, waited, Times(40.0, cpu), stages=Counter(stages)).summarise(
-        4, pace, cpus=8
+        4, on_demand, cpus=8
     )
     assert stats.bound_by == bound_by and word in str(stats).splitlines()[-1]
     assert stats.samples_per_second == 5 and stats.worker_use == 1
@@ -39,25 +39,27 @@ def test_verdicts(waited, cpu, stages, pace, bound_by, word):
 
 def test_workers_that_wait_for_the_only_core_are_not_bound_by_the_gil():
     counters = Counters(5, 0, 50, 10.0, 9, Times(40.0, 10), stages=Counter(load=40))
-    assert counters.summarise(4, 4, cpus=1).bound_by == "decoding"
+    assert counters.summarise(4, False, cpus=1).bound_by == "decoding"
 
 
 @pytest.mark.parametrize(
-    "cpu, queued, stages, pace, words",
+    "cpu, queued, stages, on_demand, words",
     [
-        (4, 35, {"load": 40}, 4, "wait for a core"),
-        (10, 29, {"load": 40}, 4, "wait for a core"),
-        (10, 29, {"load": 40}, 1, "wait for a core"),
-        (3, 12, {"load": 40}, 4, "wait for a core"),  # and for the one that holds the GIL
-        (4, 35, {"read": 25, "decode": 15}, 4, "wait for a core"),
-        (1, 3, {"load": 40}, 4, "storage"),
-        (3, 9, {"read": 30, "decode": 10}, 4, "storage"),
-        (10, 1, {"load": 40}, 4, "GIL"),
+        (4, 35, {"load": 40}, False, "wait for a core"),
+        (10, 29, {"load": 40}, False, "wait for a core"),
+        (10, 29, {"load": 40}, True, "wait for a core"),
+        (3, 12, {"load": 40}, False, "wait for a core"),  # and for the one that holds the GIL
+        (4, 35, {"read": 25, "decode": 15}, False, "wait for a core"),
+        (1, 3, {"load": 40}, False, "storage"),
+        (3, 9, {"read": 30, "decode": 10}, False, "storage"),
+        (10, 1, {"load": 40}, False, "GIL"),
     ],
 )
-def test_verdicts_on_a_shared_node(cpu, queued, stages, pace, words):
+def test_verdicts_on_a_shared_node(cpu, queued, stages, on_demand, words):
     times = Times(40.0, cpu, sampled=10, queued=queued / 4)
-    stats = Counters(5, 0, 50, 10.0, 9, times, stages=Counter(stages)).summarise(4, pace, cpus=8)
+    stats = Counters(5, 0, 50, 10.0, 9, times, stages=Counter(stages)).summarise(
+        4, on_demand, cpus=8
+    )
     assert words in stats.verdict and (stats.bound_by == "decoding") == ("core" in words)
 
 
@@ -75,7 +77,7 @@ def test_workers_that_share_one_core_are_said_to_wait_for_it():
 
 def test_tiny_batches_are_not_told_to_add_workers():
     counters = Counters(5, 5, 50, 10.0, 9, Times(2, 2), stages=Counter(gather=2))
-    assert "larger batches" in counters.summarise(4, 4, cpus=8).verdict
+    assert "larger batches" in counters.summarise(4, False, cpus=8).verdict
 
 
 def test_counts_what_was_delivered(tmp_path):

@@ -3,6 +3,7 @@ import itertools
 import json
 import random
 import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -191,11 +192,11 @@ def test_the_first_ranks_state_serves_the_others(monkeypatch):
 
 def test_native_routes(tmp_path):
     photos = ImageFolder(make_folder(tmp_path), train_recipe(v1))
-    for dataset in (photos, TensorDataset(torch.arange(24))):
-        batches = iter(loader := DataLoader(dataset, 5, True, num_workers=2, native=True))
+    for dataset, seed in [(photos, 0), (TensorDataset(torch.arange(24)), None)]:
+        make = partial(DataLoader, dataset, 5, True, seed=seed)
+        batches = iter(loader := make(num_workers=2, native=True))
         take(batches, 2)
-        following = resumed(loader, lambda dataset=dataset: DataLoader(dataset, 5, True))
-        assert_same(list(following), list(batches))
+        assert_same(list(resumed(loader, make)), list(batches))
 
 
 class StatefulShards(IterableDataset):

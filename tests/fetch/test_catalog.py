@@ -33,17 +33,16 @@ def test_each_part_keeps_its_own_transform(concatenate, init):
     assert_matches_fork(concatenate, 1, batch_size=16, shuffle=True, worker_init_fn=init)
 
 
-def test_parts_with_equal_transforms_share_their_stages(concatenate):
-    stages = {id(inner.stages) for inner in catalog.Catalog(concatenate()).inner}
-    assert len(stages) < PARTS - 10
+def test_parts_with_equal_transforms_share_a_plan(concatenate):
+    assert len({known.plan for known in catalog.Catalog(concatenate()).all_known()}) == 3
 
 
 def test_a_worker_looks_only_at_the_parts_that_it_loads(concatenate, monkeypatch):
     dataset, recognise, by_workers = concatenate(), catalog.recognise, []
 
-    def counting(part, stages_for):
-        by_workers.extend([part] if get_worker_info() else [])
-        return recognise(part, stages_for)
+    def counting(part, fidelity):
+        by_workers.extend([part] if get_worker_info() and hasattr(part, "samples") else [])
+        return recognise(part, fidelity)
 
     monkeypatch.setattr(catalog, "recognise", counting)
     batches = [iter([0, 1, 99]), [], [2]]

@@ -19,8 +19,8 @@ from tests.fetch.test_arrays import in_memory
 from tests.loaders import Samples, Shards, assert_same, draw, forked_loader, seed_everything
 from tests.pictures import make_folder
 from threadloader import DataLoader
-from threadloader.fetch.choice import choose_route
-from threadloader.fetch.tables import datasets_in
+from threadloader.fetch.catalog import datasets_in
+from threadloader.fetch.route import choose_route
 from threadloader.settings import Settings
 
 COUNT = 12
@@ -39,8 +39,17 @@ def fixed_v2():
     return v2.Compose([v2.CenterCrop(9), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 
 
+def cropping():
+    steps = [v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.RandomErasing()]
+    return v1.Compose(steps)
+
+
+def cropping_v2():
+    return v2.Compose([v2.RandomCrop(9, 2), v2.RandomVerticalFlip(), v2.ToImage()])
+
+
 def drawing():
-    """A step that is not known, so the draws are torch's."""
+    """With a step that is not known."""
     return v1.Compose([v1.RandomCrop(9), lambda image: image, v1.ToTensor()])
 
 
@@ -60,7 +69,7 @@ DATASETS = {
     "our folder": threadloader.datasets.ImageFolder,
     "own": lambda *_: Samples(COUNT, draw),
 }
-TRANSFORMS = [fixed, fixed, fixed_v2, fixed_v2, drawing, converting_in_a_branch]
+TRANSFORMS = [fixed, fixed_v2, cropping, cropping, cropping_v2, drawing, converting_in_a_branch]
 TARGET_TRANSFORMS = [None, None, None, lambda label: label + torch.rand(1)]
 WRAPPERS = {
     "list": lambda d: Subset(d, [*range(len(d) - 1, 1, -1), -1]),
@@ -141,7 +150,7 @@ def edit_and_collate(samples):
 
 def initialiser(edit):
     def start(worker):
-        random.seed(worker)
+        seed_everything(worker)
         if edit and worker == 0:
             edit(get_worker_info().dataset)
 
@@ -213,7 +222,7 @@ def test_batches_equal_torchs(
         for name in wrappers:
             dataset = WRAPPERS[name](dataset)
         loader = make_loader(dataset, **ORDERS[order](dataset), **options)
-        event(choose_route(Settings.of(loader)).route.__name__)
+        event(choose_route(Settings.of(loader)).why)
         return epochs_of(loader, edit, inference_at)
 
     assert_same(run(DataLoader), run(forked_loader))

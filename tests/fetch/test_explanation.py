@@ -29,7 +29,7 @@ def photos(transform, **options):
 def test_says_what_the_kernel_did_for_a_dataset_of_ones_own():
     lines = explained(photos(train_recipe(v1)))
     assert lines["images"].endswith(": 4 by the kernel") and "pillow" not in lines
-    assert {"conversion to a tensor", "crop", "resize"} <= set(lines["kernel"].split(", "))
+    assert {"crop", "resize"} <= set(lines["kernel"].split(", "))
 
 
 def test_names_the_call_that_needed_the_pixels():

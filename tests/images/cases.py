@@ -8,12 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tests.images.rendering import SAMPLINGS, assemble, random_crops, random_effect, sampled_jpeg
+from tests.images.rendering import (
+    SAMPLINGS,
+    assemble,
+    drawn,
+    random_crops,
+    random_effect,
+    sampled_jpeg,
+)
 from tests.pictures import MEAN, STD, encode, picture
 from threadloader import transforms
 from threadloader.images import kernel
 from threadloader.images.kernel import IDENTITY_TABLE
-from threadloader.images.pipeline import make_stages
+from threadloader.images.planning import Fidelity, make_plan
 from threadloader.images.program import Opcode
 
 
@@ -24,7 +31,6 @@ class Case(NamedTuple):
     table: np.ndarray = IDENTITY_TABLE
     channels: int = 3
     channels_last: bool = True
-    key: int = 0
     reduced_decode: bool = False
 
     def run(self):
@@ -32,17 +38,16 @@ class Case(NamedTuple):
         plane = self.size[::-1]
         shape = (*plane, self.channels) if self.channels_last else (self.channels, *plane)
         out = np.zeros(shape, self.table.dtype)
-        options = kernel.Options(key=self.key, reduced_decode=self.reduced_decode)
-        how = self.channels_last, self.table, options
-        assert not kernel.render((self.source,), (assemble(self.program),), out[None], *how)
+        how = self.channels_last, self.table, kernel.Options(reduced_decode=self.reduced_decode)
+        kernel.render((self.source,), (assemble(self.program),), out, *how)
         return out
 
     def for_driver(self):
         program, source = assemble(self.program), bytes(self.source)
         shape = (0, 0) if source is self.source else np.atleast_3d(self.source).shape[1:]
         head = len(program), len(source), *shape, *self.size, self.channels, self.channels_last
-        head += self.table.itemsize, self.table is IDENTITY_TABLE, self.key, self.reduced_decode
-        return struct.pack("12i", *head) + program + self.table.tobytes() + source
+        head += self.table.itemsize, self.table is IDENTITY_TABLE, self.reduced_decode
+        return struct.pack("11i", *head) + program + self.table.tobytes() + source
 
 
 def outputs(rng):
@@ -53,7 +58,7 @@ def outputs(rng):
     for dtype in (torch.float16, torch.float32):
         steps = [transforms.PILToTensor(), transforms.ConvertImageDtype(dtype)]
         recipe = transforms.Compose([*steps, transforms.Normalize(MEAN, STD)])
-        tables.append(make_stages([recipe])[-1].table_after.raw)
+        tables.append(make_plan([recipe], "RGB", None, Fidelity.VALUES).table.raw)
     for table in tables:
         yield from [(table, 3, False), (table, 3, True)]
     yield from [(table, 1, False) for table in tables[:4]]
@@ -68,19 +73,20 @@ def pixel_cases():
         size = width, int(rng.integers(1, 41))
         source = picture(*rng.integers(1, rng.choice([12, 60, 200]), 2), seed=len(found))
         moves = [
-            (Opcode.FLIP, False, 0.5),
-            (Opcode.FLIP, True, 0.5),
+            (Opcode.FLIP, False),
+            (Opcode.FLIP, True),
             (Opcode.TRANSPOSE,),
-            (Opcode.PAD, *rng.integers(0, 6, 4), 0, 0, rng.integers(4), rng.integers(1 << 24)),
-            (Opcode.RANDOM_AREA, 0.3, 1, 0.5, 2),
+            (Opcode.PAD, *rng.integers(0, 6, 4), rng.integers(4), rng.integers(1 << 24)),
+            (Opcode.RANDOM_AREA, 0.3, 1, 0.5, 2, -0.69, 0.69),
         ]
-        program = [moves[each] for each in rng.integers(0, len(moves), rng.integers(4))]
+        plan = [moves[each] for each in rng.integers(0, len(moves), rng.integers(4))]
+        program = [drawn(plan, source.size, seed=len(found))]
         program += [(Opcode.RESIZE, *size, rng.integers(9), rng.integers(3))]
         program += [random_effect(rng, size) for _ in range(rng.integers(3))]
         # Stretched to black and white, so that a bicubic filter overshoots at both ends.
         pixels = (np.asarray(source).astype(int) * 9 // 8 - 16).clip(0, 255).astype(np.uint8)
         pixels = pixels[..., [[0, 1, 2], [0, 1, 2, 0], 0][rng.integers(3)]].copy()
-        found.append(Case(pixels, program + moves[:2], size, *output, key=len(found)))
+        found.append(Case(pixels, program + moves[: rng.integers(3)], size, *output))
     return found
 
 
@@ -103,7 +109,7 @@ def jpeg_cases():
     found = []
     for seed, data in enumerate(files):
         for crop in random_crops(kernel.jpeg_size(data), 3, seed):
-            found.append(Case(data, [crop.encode(False)], crop[2:]))
+            found.append(Case(data, [(Opcode.CROP, *crop)], crop[2:]))
         size = 4 + seed % 9, 3 + seed % 9
         found.append(Case(data, [(Opcode.RESIZE, *size, 2)], size, reduced_decode=True))
     return found

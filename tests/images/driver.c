@@ -11,7 +11,7 @@
 /* The program, the table and the source follow it. A source without a width is a JPEG file. */
 typedef struct {
     int32_t program_bytes, source_bytes, source_width, source_channels;
-    int32_t width, height, channels, channels_last, value_bytes, is_identity, key, reduced_decode;
+    int32_t width, height, channels, channels_last, value_bytes, is_identity, reduced_decode;
 } Case;
 
 static void require(bool condition, const char *complaint)
@@ -35,7 +35,7 @@ static void run_case(const Case *each, const Simd *simd)
     void *table = take(3 * 256 * each->value_bytes), *data = take(each->source_bytes);
     const int channels = each->source_channels, row_bytes = each->source_width * channels;
     const Source source = {
-        .kind = row_bytes ? SOURCE_PIXELS : SOURCE_ENCODED,
+        .is_jpeg = !row_bytes,
         .data = data,
         .size = each->source_bytes,
         .width = each->source_width,
@@ -44,14 +44,14 @@ static void run_case(const Case *each, const Simd *simd)
         .is_padded = channels == PIXEL_BYTES,
         .program = {ops, ops + each->program_bytes / sizeof *ops},
     };
-    const Recipe recipe = {.key = each->key, .width = each->width, .height = each->height,
-                           .max_pixels = 1e9, .reduced_decode = each->reduced_decode, .simd = simd};
+    const Recipe recipe = {.width = each->width, .height = each->height, .max_pixels = 1e9,
+                           .reduced_decode = each->reduced_decode, .simd = simd};
     const size_t size = (size_t)each->channels * each->width * each->height * each->value_bytes;
     const Output output = {.values = malloc(size), .table = table, .value_bytes = each->value_bytes,
                            .channels = each->channels, .channels_last = each->channels_last,
                            .is_identity = each->is_identity};
     Timing timing = {0};
-    require(make_sample(&output, &source, &recipe, 0, &timing) == DONE, "a case has failed");
+    require(make_sample(&output, &source, &recipe, &timing) == DONE, "a case has failed");
     fwrite(output.values, 1, size, stdout);
     free(output.values), free(data), free(table), free(ops);
 }

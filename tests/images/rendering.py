@@ -1,18 +1,18 @@
 """The kernel's two paths from a file to pixels, and JPEG files that Pillow cannot write."""
 
 import struct
-from functools import cache
-from unittest import mock
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from threadloader import fuse
-from threadloader.images import kernel
+from threadloader.images import decoding, kernel
+from threadloader.images.draws import draw_program
 from threadloader.images.kernel import IDENTITY_TABLE
+from threadloader.images.opening import open_image
 from threadloader.images.program import LUMA, MAX_BLUR_RADIUS, Opcode, encode
-from threadloader.transforms import RandomCrop
 from threadloader.transforms.operations import Crop
 
 needs_kernel = pytest.mark.skipif(bool(kernel.MISSING), reason="the native kernel is not built")
@@ -49,13 +49,17 @@ def assemble(program):
     return b"".join(each if type(each) is bytes else encode(*each) for each in program)
 
 
-def render(sources, program, size, key=0, position=0, reduced_decode=False):
-    """A batch of uint8 pixels (N, H, W, 3). Raises the first failure."""
+def drawn(plan, size, seed=0):
+    """The program that the kernel draws from a plan's instructions."""
+    state = torch.Generator().manual_seed(seed).get_state().numpy()
+    return draw_program(assemble(plan), size, state)[0]
+
+
+def render(sources, program, size, reduced_decode=False):
+    """A batch of uint8 pixels (N, H, W, 3)."""
     out = np.empty((len(sources), size[1], size[0], 3), np.uint8)
-    options = kernel.Options("source {}".format, reduced_decode, key, position)
-    programs = (assemble(program),) * len(out)
-    for _, error in kernel.render(tuple(sources), programs, out, True, IDENTITY_TABLE, options):
-        raise error
+    programs, options = (assemble(program),) * len(out), kernel.Options("it", reduced_decode)
+    kernel.render(tuple(sources), programs, out, True, IDENTITY_TABLE, options)
     return out
 
 
@@ -66,6 +70,7 @@ def random_effect(rng, size):
     effects = [
         encode(Opcode.TABLE) + rng.bytes(768),
         *((code, factor, *LUMA) for code in range(Opcode.BRIGHTNESS, Opcode.HUE)),
+        (Opcode.GREY, 0, *LUMA),
         *((code, rng.integers(300)) for code in range(Opcode.HUE, Opcode.BLUR)),
         (Opcode.BLUR, rng.random() * rng.choice([3, MAX_BLUR_RADIUS]), rng.integers(2)),
         *((Opcode.WARP, *matrix, *size, how, rng.integers(1 << 24)) for how in (0, 2, 3)),
@@ -74,21 +79,16 @@ def random_effect(rng, size):
 
 
 def crop_in_batch(source, crop):
-    return render([source], [crop.encode(False)], crop[2:])[0]
+    source = Path(source).read_bytes() if isinstance(source, str) else source
+    return render([source], [(Opcode.CROP, *crop)], crop[2:])[0]
 
 
 def crop_per_sample(source, crop, **options):
-    """Through `fuse`, with the place that RandomCrop would draw fixed."""
-    fused = _fused_crop(crop.height, crop.width, **options)
-    with mock.patch.object(RandomCrop, "_corner", lambda *_: (crop.left, crop.top)):
-        return np.asarray(fused(source))
-
-
-@cache
-def _fused_crop(height, width, **options):
-    fused = fuse(RandomCrop((height, width)), **options)
-    assert "as written" not in repr(fused)
-    return fused
+    """As a deferred image, which `fuse` opens so."""
+    image = open_image(source, decoding.Options(**options))
+    if isinstance(image, Image.Image):
+        return part_of(image, crop)
+    return image.then(encode(Opcode.CROP, *crop), crop[2:]).to_array()
 
 
 def random_crops(size, count, seed=0):

@@ -138,14 +138,14 @@ def test_an_unknown_step_in_a_branch_costs_only_itself(inner):
     transform = v1.Compose([v1.CenterCrop(20), branch, v1.ToTensor()])
     fused = fuse(transform)
     assert repr(fused).count("as written") == 1
-    assert "native: RandomSolarize" in repr(fused)
+    assert repr(fused).endswith("native: ToTensor)")
     for seed in range(8):
         assert not gaps_under_one_seed(fused, transform, noise(30, 30), seed).any()
 
 
-def test_one_channel_of_gray_goes_on_as_a_pil_image():
+def test_one_channel_of_gray_has_a_table_of_its_own():
     transform = v1.Compose([v1.Grayscale(), v1.ToTensor(), v1.Normalize([0.5], [0.2])])
-    assert repr(fuse(transform)).startswith("fuse(native: Grayscale; as written: ToTensor")
+    assert repr(fuse(transform)) == "fuse(native: Grayscale, ToTensor, Normalize)"
     assert not gaps_under_one_seed(fuse(transform), transform, noise(20, 9), 0).any()
 
 

@@ -146,12 +146,13 @@ def test_a_subclass_of_image_keeps_its_methods():
 
 def test_a_small_crop_does_not_copy_a_decoded_image(monkeypatch):
     image, transform = picture(400, 300), v1.Compose([v1.CenterCrop(9), v1.ToTensor()])
-    sizes, copy_of = [], DeferredImage.copy_of
+    copies, copy_of = [], DeferredImage.copy_of
     with hooks.deferred_images():
         transform(image)  # with its trials
-        monkeypatch.setattr(DeferredImage, "copy_of", lambda x: sizes.append(x.size) or copy_of(x))
+        spy = lambda *arguments: copies.append(copy_of(*arguments)) or copies[-1]  # noqa: E731
+        monkeypatch.setattr(DeferredImage, "copy_of", spy)
         transform(image)
-    assert sizes == [(9, 9)]
+    assert [each.size for each in copies] == [(9, 9)]
 
 
 def test_a_step_that_does_nothing_does_not_load_the_file():

@@ -18,7 +18,7 @@ filters = pytest.mark.parametrize(
 
 
 def assert_as_pillow(effect, image):
-    ours = deferred.apply(effect, DeferredImage.copy_of(image)).to_array()
+    ours = deferred.apply(effect, DeferredImage.copy_of(image), on_tensor=False).to_array()
     gaps = np.abs(ours.astype(int) - np.asarray(pillow.apply(effect, image)))
     assert gaps.max() <= RESIZE_SLACK * isinstance(effect, kinds.Sharpness)
 

@@ -24,6 +24,7 @@ from tests.images.rendering import (
 )
 from tests.pictures import RESIZE_SLACK, encode, picture, pillow_decode
 from threadloader.images import decoding, kernel
+from threadloader.images.instructions import resize_filter
 from threadloader.images.program import Opcode
 from threadloader.transforms.operations import Crop, Flip, Padding, Resample
 
@@ -136,9 +137,17 @@ def drafted(data, divisor):
     return image.convert("RGB")
 
 
+def instruction(operation):
+    if type(operation) is Resample:
+        return Opcode.RESIZE, *operation[:2], *resize_filter(operation.interpolation, False)
+    code = {Crop: Opcode.CROP, Padding: Opcode.PAD, Flip: Opcode.FLIP}.get(type(operation))
+    return operation if code is None else (code, *operation[:4])
+
+
 def render_reduced(data, operations, size, reduced_decode=True):
-    program = [each if type(each) is tuple else each.encode(False) for each in operations]
-    return render([data], program, size, reduced_decode=reduced_decode)[0].astype(int)
+    return render([data], [*map(instruction, operations)], size, reduced_decode=reduced_decode)[
+        0
+    ].astype(int)
 
 
 @pytest.mark.parametrize("divisor", [2, 4, 8])

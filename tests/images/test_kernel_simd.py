@@ -35,14 +35,16 @@ def test_each_looks_up_the_scalar_codes_pixels(cases, monkeypatch):
             assert np.array_equal(case.run(), expected), (name, case.program)
 
 
+@pytest.mark.parametrize("name", [] if kernel.MISSING else kernel._kernel.instruction_sets())
 @pytest.mark.parametrize("width", [224, 203])
 @pytest.mark.parametrize("value_bytes", [1, 2, 4])
-def test_a_batch_that_is_written_past_the_cache(width, value_bytes):
+def test_a_batch_that_is_written_past_the_cache(name, width, value_bytes, monkeypatch):
     pixels, count = np.asarray(picture(width, 200)), 80 // value_bytes
     table = np.random.default_rng(0).integers(0, 256, (3, 256 * value_bytes), dtype=np.uint8)
     table = table.view(f"u{value_bytes}")
     expected = np.stack([table[channel][pixels[..., channel]] for channel in range(3)])
     memory = torch.zeros(count * expected.nbytes, dtype=torch.uint8)  # aligned to 64 bytes
-    out = memory.numpy().view(table.dtype).reshape(count, *expected.shape)
-    assert not kernel.render((pixels,) * count, (b"",) * count, out, False, table, kernel.Options())
+    out = np.frombuffer(memory.numpy().data, table.dtype).reshape(count, *expected.shape)
+    monkeypatch.setattr(kernel, "INSTRUCTION_SET", name)
+    kernel.render((pixels,) * count, (b"",) * count, out, False, table)
     assert (out == expected).all()

@@ -48,7 +48,7 @@ def test_an_unknown_step_gets_a_pil_image_between_native_ones(folder):
 
     dataset = dataset_of(folder, v1, v1.RandomSolarize(100, p=1), mirror, v1.Grayscale(3))
     loader = threadloader.DataLoader(dataset, 8, num_workers=2)
-    assert "native: RandomSolarize" in loader.explain()
+    assert "RandomSolarize; as written: mirror" in loader.explain()
     assert "native: Grayscale" in loader.explain()
     assert_same_pixels(images_of(loader), images_of(torch.utils.data.DataLoader(dataset, 8)), 0)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from ..isolation.gate import Interrupted
 from .scheduler import run_queue_seconds
 
-_SAMPLING_SECONDS = 0.01  # between the jobs whose wait for a core is looked up, which takes 50 µs
+_SAMPLING_SECONDS = 0.1  # between the jobs whose wait for a core is looked up, which takes 50 µs
 _next_sample = [0.0]
 
 

@@ -42,7 +42,7 @@ class BatchFetcher(SampleFetcher):
 
     def __init__(self, epoch: Epoch, route: Route) -> None:
         super().__init__(epoch, route)
-        self._overrun, self._most_inline = 0.0, 0
+        self._overrun, self._most_inline = 0.0, -1
         if route.is_frozen and route.name == "arrays":
             self._most_inline = _INLINE_BYTES // max(_sample_bytes(route.known[0]), 1)
 

@@ -26,10 +26,7 @@ class BatchWriter:
     def draw(self, plan: Plan, source: kernel.Source, size: Any) -> tuple[Any, bytes, Any]:
         """Makes one image's draws, for `add`."""
         if len(plan.stages) == 1 and type(stage := plan.stages[0]) is Instructions:
-            drawn = self._draws.program(stage.code, size, stage.is_random)
-            if isinstance(drawn, int):
-                raise kernel.error_for(drawn, "the image")
-            program = drawn[0]
+            program = self._draws.program(stage, size)[0]
         else:
             mode = "L" if isinstance(source, np.ndarray) and source.ndim == 2 else "RGB"
             source, program = plan.draw(DeferredImage(source, size, mode), self._draws).flatten()

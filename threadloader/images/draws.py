@@ -16,9 +16,12 @@ import torch
 from ..isolation.current import RandomStreams
 from ..transforms.draws import Draws, exp
 from ..transforms.operations import Size
+from .kernel import error_for
 
 with suppress(ImportError):  # then no plan is made
     from . import _kernel
+
+Drawn = tuple[bytes, Size, int]  # a program, the size that it gives, and a bit for each opcode
 
 _WORDS = 624  # in the state, whose bytes 8 to 11 count them down
 _sharing = threading.Lock()
@@ -80,15 +83,19 @@ class KernelDraws(Draws):
             else _kernel.up_to(self._streams.lend_state(), most)
         )
 
-    def program(self, plan: bytes, size: Size, is_random: bool) -> tuple[bytes, Size, int] | int:
-        """Draws one image's instructions. See `_kernel.draw`."""
-        if is_random and self._is_shared:
-            return _beside_others(
-                lambda state: _kernel.draw(plan, size, state, flavour() or 0, exp)
-            )
-        return _kernel.draw(
-            plan, size, self._streams.lend_state() if is_random else None, flavour() or 0, exp
-        )
+    def program(self, stage: Any, size: Size, name: str = "the image") -> Drawn:
+        """Draws one image's program from a plan's `Instructions`."""
+        if stage.is_random and self._is_shared:
+            return _beside_others(lambda state: draw_program(stage.code, size, state, name))
+        state = self._streams.lend_state() if stage.is_random else None
+        return draw_program(stage.code, size, state, name)
+
+
+def draw_program(code: bytes, size: Size, state: Any, name: str = "the image") -> Drawn:
+    drawn = _kernel.draw(code, size, state, flavour() or 0, exp)
+    if isinstance(drawn, int):
+        raise error_for(drawn, name)
+    return drawn
 
 
 def _beside_others(draw: Callable[[np.ndarray], Any]) -> Any:
@@ -98,8 +105,7 @@ def _beside_others(draw: Callable[[np.ndarray], Any]) -> Any:
         state = torch.default_generator.get_state().numpy()
         left = state[8:12].view(np.int32)
         before, result = int(left[0]), draw(state)
-        if type(result) is not int:
-            torch.rand((before - int(left[0])) % _WORDS, dtype=torch.float32, device="cpu")
+        torch.rand((before - int(left[0])) % _WORDS, dtype=torch.float32, device="cpu")
         return result
 
 

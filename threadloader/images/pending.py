@@ -241,9 +241,8 @@ def at_hand(value: Any) -> DeferredImage | None:
     if "info" in names and "transparency" in names["info"]:
         return None
     if CORE not in names:
-        if access := names.get(_PENDING):
-            pixels = access.image
-            return pixels if pixels and pixels.size == names["_size"] and pixels.mode == names[_MODE] else None
+        if pixels := _PENDING in names and names[_PENDING].image:
+            return pixels if pixels.size == names["_size"] and pixels.mode == names[_MODE] else None
         return names[_UNLOADED][0] if _is_unloaded(names) else None
     is_loaded = type(names[CORE]).__name__ == "ImagingCore" and not names.get("tile")
     if is_loaded and names[_MODE] in MODES and 0 not in names["_size"]:
@@ -256,7 +255,7 @@ def copy(image: Image.Image) -> Image.Image | None:
     names = image.__dict__
     access = load_jpeg(image) if _UNLOADED in names else access_of(image)
     pixels = access.image if access else pixels_of(image, may_copy=False)
-    return pixels and derive(info_of(image), pixels)
+    return derive(info_of(image), pixels) if pixels else None
 
 
 def is_pillows(value: Any) -> bool:

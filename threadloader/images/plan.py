@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from PIL import Image
@@ -12,8 +12,8 @@ from ..isolation.current import current
 from ..transforms.augmentation import RandomErasing
 from ..transforms.branching import Branching
 from ..transforms.operations import Size
-from . import kernel, pending
-from .draws import KernelDraws
+from . import pending
+from .draws import KernelDraws, draw_program
 from .image import DeferredImage
 from .lookup import LookupTable
 from .program import Opcode
@@ -26,17 +26,15 @@ _FORGETFUL = sum(
 Stage = Callable[[DeferredImage, KernelDraws], DeferredImage]
 
 
-class Instructions(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Instructions:
     """A stage whose parameters the kernel draws. Any other stage draws in Python."""
 
     code: bytes
     is_random: bool
 
     def __call__(self, image: DeferredImage, draws: KernelDraws) -> DeferredImage:
-        drawn = draws.program(self.code, image.size, self.is_random)
-        if isinstance(drawn, int):
-            raise kernel.error_for(drawn, image.options.name)
-        program, size, opcodes = drawn
+        program, size, opcodes = draws.program(self, image.size, image.options.name)
         if program:
             image = image.then(program, size)
             if opcodes & _FORGETFUL:
@@ -79,26 +77,26 @@ class Plan:
         if not self.head:
             return self
         first: Any = self.stages[0]
-        rest = first._replace(code=first.code[len(self.head) :])
+        rest = replace(first, code=first.code[len(self.head) :])
         return replace(self, stages=(rest, *self.stages[1:]), head=b"")
 
     @cached_property
-    def _only_stage(self) -> Instructions | None:
+    def _only_code(self) -> bytes:
         """The usual plan is one stage in the kernel and a table."""
         is_usual = self.table and self.draws_in_kernel and len(self.stages) == 1
-        return self.stages[0] if is_usual else None  # type: ignore[return-value]
+        return self.stages[0].code if is_usual else b""  # type: ignore[attr-defined]
 
     def apply(self, image: Image.Image, start: Any) -> Any:
         """Applies it to a PIL image. `start` is what `pending.at_hand` has made of that."""
-        draws, is_decoded = KernelDraws(current.streams), start.source is image
+        streams, is_decoded = current.streams, start.source is image
         if not is_decoded and type(image) is not Image.Image:
             pending.load_jpeg(image)
+        if streams and (code := self._only_code) and not is_decoded and start.is_first_use():
+            program, size, _ = draw_program(code, start.size, streams.lend_state())
+            streams.settle()
+            return self.table.render_program(start.source, program, size)  # type: ignore[union-attr]
+        draws = KernelDraws(streams)
         try:
-            if (stage := self._only_stage) and not is_decoded and start.is_first_use():
-                drawn = draws.program(stage.code, start.size, stage.is_random)
-                if isinstance(drawn, int):
-                    raise kernel.error_for(drawn, "the image")
-                return self.table.render_program(start.source, drawn[0], drawn[1])  # type: ignore[union-attr]
             if self.table is None:
                 start = start.copy()
                 start.info = pending.info_of(image)

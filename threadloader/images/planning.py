@@ -90,7 +90,7 @@ def describe(runs: Sequence[Run]) -> str:
     return "; ".join(run.plan.text for run in runs)
 
 
-def _after(plan: Plan, steps: Sequence[Step], fidelity: Fidelity) -> Plan:
+def _after(plan: Plan, steps: Sequence[Step], fidelity: Fidelity, is_held: bool = False) -> Plan:
     if obstacle := kernel.MISSING or replaced_function():
         raise NotNative(kernel.MISSING or f"the program has replaced {obstacle}")
     for outer in steps:
@@ -98,7 +98,7 @@ def _after(plan: Plan, steps: Sequence[Step], fidelity: Fidelity) -> Plan:
             try:
                 plan = replace(_after_one(plan, step, fidelity), names=(*plan.names, name_of(step)))
             except NotNative as reason:
-                if step is outer:
+                if step is outer and not is_held:
                     raise
                 raise NotNative(f"it holds {name_of(step)}: {reason}") from None
     return plan
@@ -195,11 +195,11 @@ def _augment(
 def _after_branching(plan: Plan, drawer: Branching, fidelity: Fidelity) -> Plan:
     start = Plan(plan.mode, plan.size, table=plan.table)
     try:
-        branches = [_after(start, steps, fidelity) for steps in drawer._branches()]
+        branches = [_after(start, steps, fidelity, is_held=True) for steps in drawer._branches()]
         if any((x.mode, x.table, x.eraser) != (plan.mode, plan.table, None) for x in branches):
             raise NotNative("it holds a conversion")
     except NotNative as reason:
-        failure = NotNative(f"it holds a step that runs as written: {reason}")
+        failure = NotNative(str(reason))
         if type(drawer) is RandomApply and not plan.table:
             failure.chooser, drawer.transforms = drawer, []  # a plan keeps none of the user's code
         raise failure from None

@@ -29,7 +29,7 @@ from .process_settings import set_on_worker
 from .process_state import assign_stream
 from .snapshot import Snapshot, has_variables
 from .states import State
-from .substitutes import NAMES, Substitutes
+from .substitutes import IDS, NAMES, Substitutes
 
 _PICKLING = frozenset(
     {"Pool", "ProcessPoolExecutor", "Parallel", "Process", "pickle", "dill", "save"}
@@ -295,9 +295,13 @@ def load_attribute(owner: Any, name: str) -> Any:
             if value is not MISSING:
                 return value
     value = getattr(owner, name)
-    if name == "__subclasses__":
-        return lambda: list(map(program.__getitem__, value()))
-    return program.substitutes.find(value) if name in NAMES else value
+    if owner is sys or (id(value) in IDS and name in NAMES):
+        return program.substitutes.find(value)
+    return partial(_subclasses, program, value) if name == "__subclasses__" else value
+
+
+def _subclasses(program: "Program", find: Any) -> list[Any]:
+    return list(map(program.__getitem__, find()))
 
 
 def store_attribute(owner: Any, name: str, value: Any) -> None:

@@ -4,6 +4,7 @@ import random
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -49,16 +50,23 @@ def patch_random_functions() -> None:
     )
 
 
-def _method_of(stream: str, name: str) -> Callable[..., Any] | None:
-    streams = current.streams
-    return getattr(getattr(streams, stream), name) if streams else None
+class _RandomFunction(FunctionProxy):
+    """Calls a method of the worker's Python or numpy generator in a global function's place."""
+
+    def __init__(self, original: Callable[..., Any], home: str, method: str) -> None:
+        super().__init__(original, lambda: None, home)
+        self._find = attrgetter(f"{'python' if home == 'random' else 'numpy'}.{method}")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        streams = current.streams
+        return (self._find(streams) if streams else self.__wrapped__)(*args, **kwargs)
 
 
 def _python_proxies() -> Iterator[tuple[Any, Any]]:
     yield _HIDDEN_RANDOM[0], ThreadRandom.__new__(ThreadRandom)
     for name, function in vars(random).items():
         if isinstance(getattr(function, "__self__", None), random.Random):
-            yield function, FunctionProxy(function, partial(_method_of, "python", name), "random")
+            yield function, _RandomFunction(function, "random", name)
 
 
 def _numpy_proxies() -> Iterator[tuple[Any, Any]]:
@@ -66,10 +74,7 @@ def _numpy_proxies() -> Iterator[tuple[Any, Any]]:
         function = getattr(np.random, name, None)
         method = {"ranf": "random_sample", "sample": "random_sample"}.get(name, name)
         if function and hasattr(HIDDEN_GENERATOR, method):
-            yield (
-                function,
-                FunctionProxy(function, partial(_method_of, "numpy", method), "numpy.random"),
-            )
+            yield function, _RandomFunction(function, "numpy.random", method)
 
 
 def _divert_torch_seeding() -> None:

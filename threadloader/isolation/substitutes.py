@@ -93,6 +93,8 @@ def _owning(view: Any) -> Any:
 
 
 _OWNING = {id(view): _owning(view) for view in (getattr(*each) for each in _VIEWERS)}
+# Of all that has a substitute, but for sys.stdout and sys.stderr.
+IDS = {*_ORIGINALS, *_OWNING, *_FOREIGN_IDS, id(sys.modules), id(torch.default_generator)}
 
 
 class _Modules(MutableMapping[str, Any]):

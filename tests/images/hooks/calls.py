@@ -35,6 +35,7 @@ def files():
         encode(image.convert("L")),
         encode(image, exif=orientation_tag(6), dpi=(300, 200), comment=b"a remark"),
         encode(image, exif=orientation_tag(3)),
+        encode(image, exif=orientation_tag(8), dpi=(72, 72)),
         encode(image, icc_profile=b"x" * 300, quality=30),
         encode(image, progressive=True),
         encode(image.convert("CMYK")),
@@ -78,7 +79,7 @@ class Program:
             try:
                 result = getattr(self, name)(image)
             except Exception as error:
-                result = type(error), re.sub("0x[0-9a-fA-F]+", "", str(error))
+                result = type(error), re.sub("0x[0-9a-fA-F]+|.*closed file.*", "", str(error))
         if isinstance(result, Image.Image):
             self.images += [result] * (0 not in result.size)  # some calls crash on an empty one
             result = type(result), result.mode, result.size, result.format, result is image
@@ -121,12 +122,13 @@ class Program:
         if how != "bytes":
             self.path.unlink(missing_ok=True)
             self.path.write_bytes(data)
-        source = self.path
+        source = self.pick(self.path, str(self.path))
         if how != "path":
             source = io.BytesIO(data) if how == "bytes" else self.path.open("rb")
             self.streams.append(source)
         image = Image.open(source)
-        self.streams += [image.fp] * (how == "path")
+        if how == "path" and self.random.random() < 0.3:  # which has the header parsed
+            self.streams.append(image.fp)
         return image if max(image.size) < 500 else image.close()  # damage can make it huge
 
     def convert(self, image):
@@ -220,6 +222,7 @@ class Program:
             lambda: dict(image.getexif()),
             lambda: image == self.any_image(),
             lambda: image.im.size,
+            lambda: (repr(image.info), getattr(image, "filename", 0), image.format),
             lambda: encode(image, self.pick("PNG", "BMP")),
             lambda: encode(image, quality="keep"),
             lambda: (image.quantization, image.applist, image.layer, image.bits, [*image.tile]),
@@ -243,7 +246,7 @@ class Program:
             lambda: image.__exit__(None, None, None),
             lambda: self.pick(*self.streams).close(),
             lambda: self.path.unlink(),
-            lambda: self.path.write_bytes(b"something else now"),
+            lambda: self.path.unlink() or self.path.write_bytes(b"something else now"),
         )()
 
     def describe(self, image):

@@ -18,7 +18,7 @@ from tests.loaders import assert_same
 from tests.pictures import MEAN, STD, encode, picture, train_recipe
 from threadloader.images import hooks
 from threadloader.images.image import DeferredImage
-from threadloader.images.local import ASKED, RAN, reporting
+from threadloader.images.local import ASKED, BY_KERNEL, reporting
 
 pytestmark = needs_kernel
 
@@ -55,7 +55,7 @@ def both_ways(call):
 )
 def test_functions_never_ask_for_the_pixels(call):
     report = both_ways(lambda image: functional.to_tensor(call(image)))
-    assert report[RAN, "conversion to a tensor"] and not any(kind == ASKED for kind, _ in report)
+    assert report[BY_KERNEL] and not any(kind == ASKED for kind, _ in report)
 
 
 numbers = st.floats(-3, 3) | st.sampled_from([0.0, 1e-60, 1])
@@ -89,7 +89,7 @@ def test_v2_samples_with_a_mask_and_boxes(pack):
     mask = tv_tensors.Mask(torch.arange(61 * 83).view(61, 83) % 7)
     boxes = tv_tensors.BoundingBoxes([[3, 4, 50, 40]], format="XYXY", canvas_size=(61, 83))
     report = both_ways(lambda image: transform(*pack(image, mask, boxes, "a label")))
-    assert report[RAN, "resize"] == report[RAN, "conversion to a tensor"] == 1
+    assert report[BY_KERNEL] == 1 and not any(kind == ASKED for kind, _ in report)
 
 
 def test_a_decoded_image_beside_a_mask_is_copied_once():

@@ -29,12 +29,10 @@ _PATHS = (
 )
 
 
-def open_at_once(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
+def open_at_once(fp: Any) -> Image.Image | None:
     """`Image.open` of a plain JPEG, in one call of the kernel. None for any other file."""
     kind, cache = type(fp), local.cache
     source: Any
-    if others or (more and more != ("r",)):
-        return None
     if kind in _PATHS:
         source, stream = str(fp), None
         if builtins.open is not io.open or not source.lower().endswith(_JPEG_ENDINGS):
@@ -49,10 +47,10 @@ def open_at_once(fp: Any = None, *more: Any, **others: Any) -> Image.Image | Non
     else:
         return None
     (opened,) = kernel.open_jpegs((source,), _MOST_BYTES_AT_ONCE)
-    if opened is None or opened[1] is None or not probes.is_exact("decode"):
+    if opened is None or not probes.is_exact("decode"):
         return None
     data, mode, size, header_bytes, has_tags = opened
-    if size[0] * size[1] > (Image.MAX_IMAGE_PIXELS or 1 << 32):
+    if mode is None or size[0] * size[1] > (Image.MAX_IMAGE_PIXELS or 1 << 32):
         return None
     if kind is io.BytesIO:
         fp.seek(header_bytes)
@@ -61,7 +59,7 @@ def open_at_once(fp: Any = None, *more: Any, **others: Any) -> Image.Image | Non
 
 
 def _open(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
-    file = open_at_once(fp, *more, **others)
+    file = None if others or (more and more != ("r",)) else open_at_once(fp)
     if file is None and local.cache and type(fp) in _PATHS:
         return local.cache.open(str(fp), lambda stream: _PILLOWS_OPEN(stream, *more, **others))
     return file

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...isolation.current import current
 from ...isolation.patching import once
 from .diverting import NONE, add_shortcut
 
@@ -15,7 +16,8 @@ def _rand_augment(step: Any, img: Any = None, **others: Any) -> Any:
     is_plain = type(ops) is list and ops and type(count) is int and step.choice_weights is None
     if others or not (is_plain and count >= 0 and _chooses_one_by_one()):
         return None
-    for op in [ops[np.random.randint(len(ops))] for _ in range(count)]:
+    draw = (current.streams.numpy if current.streams else np.random).randint
+    for op in [ops[draw(len(ops))] for _ in range(count)]:
         img = op(img)
     return NONE if img is None else img
 

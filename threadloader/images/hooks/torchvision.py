@@ -87,8 +87,10 @@ def _convert_in_one_pass(neighbours: Any, sample: Any, spreads: bool) -> Any:
         with deferring(False):
             results, layout = tree_flatten(_run(steps, rest, spreads))
         for at, image in images.items():
-            if is_alone:
-                results[at] = compose.run(steps, leaves[at])
+            if is_alone and (plan := compose.plan_for(steps, image.mode)).count == len(steps):
+                results[at] = plan.table.render(image) if plan.table else None
+            elif is_alone:
+                return _run(steps, sample, spreads)
             else:
                 results[at] = LookupTable(results[at], image.mode).render(image)
     except Exception:  # they make no tensor, or fail, which they may do again on the real images
@@ -110,10 +112,12 @@ def _crop_parameters(step: Any, flat_inputs: Any = None, **others: Any) -> dict[
     if others or not plan.count:
         return None
     size, draws = _module("v2").query_size(flat_inputs)[::-1], KernelDraws(current.streams)
-    if isinstance(drawn := draws.program(plan.stages[0].code, size, True), int):  # type: ignore[attr-defined]
+    try:
+        program = draws.program(plan.stages[0], size)[0]
+    except ValueError:  # an empty or huge image
         return None
     draws.finish()
-    left, top, width, height = map(int, decode(drawn[0])[1][:4])
+    left, top, width, height = map(int, decode(program)[1][:4])
     return {"top": top, "left": left, "height": height, "width": width}
 
 
@@ -179,6 +183,8 @@ def _pil_loader(path: Any = None, **others: Any) -> Image.Image | None:
         return None
     if type(path) is str and (image := open_at_once(path)):
         return image.convert("RGB")
+    if type(path) is str and local.cache and (image := local.cache.open(path, Image.open)):
+        return to_rgb_as_torchvision(image)
     with open(path, "rb") as file:
         return to_rgb_as_torchvision(Image.open(file))
 

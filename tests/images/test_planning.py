@@ -9,22 +9,41 @@ from torchvision.transforms import v2
 from tests.images.augmentations import BICUBIC, gaps_under_one_seed, noise
 from tests.pictures import MEAN, RESIZE_SLACK, STD, train_recipe
 from threadloader import fuse
-from threadloader.images.pipeline import AsWritten, describe, make_stages, size_after
+from threadloader.images.planning import Fidelity, make_plan
 
 pytest.importorskip("cv2")
 
 scale = v2.ToDtype(torch.float32, scale=True)
 
 
-def outline(steps, mode="RGB"):
-    return describe(make_stages(steps, mode)).split("; ")
+def outline(steps):
+    return repr(fuse(v2.Compose(steps)))[5:-1].split("; ")
+
+
+def planned(steps, mode="RGB", size=None, fidelity=Fidelity.TOLERANT):
+    return make_plan(steps, mode, size, fidelity)
 
 
 def test_sizes_are_known_where_they_cannot_vary():
-    stages = make_stages([v1.Pad((1, 2)), v1.ToTensor()])
-    assert size_after(stages, (10, 20)) == (12, 24)
-    assert size_after(stages, None) is None
-    assert size_after(make_stages([train_recipe(v2)]), None) == (32, 32)
+    steps = [v1.Pad((1, 2)), v1.ToTensor()]
+    assert planned(steps, size=(10, 20)).size == (12, 24)
+    assert planned(steps).size is None
+    assert planned([train_recipe(v2)]).size == (32, 32)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.GaussianBlur(3)],
+        [v2.ToImage(), v2.Resize(9)],
+        [v2.ToImage(), v2.ColorJitter(contrast=0.3)],
+        [v1.ToTensor(), v1.RandomResizedCrop(9)],
+    ],
+)
+def test_only_fuse_takes_a_step_that_is_within_a_tolerance(steps):
+    assert not planned(steps).obstacle
+    exact = planned(steps, fidelity=Fidelity.VALUES)
+    assert exact.count == len(steps) - 1 and "exact result" in exact.obstacle
 
 
 @pytest.mark.parametrize("size", [1, (7, 1), (1, 7)])
@@ -54,7 +73,7 @@ def test_more_steps_than_a_program_holds():
     assert not gaps_under_one_seed(fuse(transform), transform, noise(9, 7), 0).any()
 
 
-def test_augmentations_lie_between_a_head_and_a_tail():
+def test_a_whole_recipe_is_one_plan():
     steps = [
         v1.Resize(8),
         v1.RandAugment(),
@@ -62,15 +81,12 @@ def test_augmentations_lie_between_a_head_and_a_tail():
         v1.Normalize(MEAN, STD),
         v1.RandomErasing(),
     ]
-    names = ["Resize", "RandAugment", "ToTensor, Normalize", "RandomErasing"]
-    assert outline(steps) == [f"native: {name}" for name in names]
+    assert outline(steps) == ["native: Resize, RandAugment, ToTensor, Normalize, RandomErasing"]
 
 
 def test_a_uint8_tensor_is_made_only_when_something_needs_it():
     assert outline([v2.ToImage(), v2.RandAugment(), v2.GaussianBlur(3), abs]) == [
-        "native: ToImage",
-        "native: RandAugment",
-        "native: GaussianBlur",
+        "native: ToImage, RandAugment, GaussianBlur",
         "as written: abs (it is not a known transform)",
     ]
 
@@ -81,7 +97,7 @@ def test_a_uint8_tensor_is_made_only_when_something_needs_it():
         ([v1.Pad(-2)], "negative"),
         ([v1.RandomInvert()], "no stage"),
         ([v1.RandomRotation(30, fill=9.5)], "fill"),
-        ([v1.Grayscale(), v1.ColorJitter(0.5)], "one channel"),
+        ([v1.Grayscale(), v1.ColorJitter(0.5)], "only on RGB"),
         ([v1.ToTensor(), v1.ColorJitter(0.5)], "already scaled"),
         ([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.Pad(2)], "already scaled"),
         ([v1.ToTensor(), v1.RandomErasing(), v1.Normalize(MEAN, STD)], "erasing"),
@@ -94,8 +110,8 @@ def test_a_uint8_tensor_is_made_only_when_something_needs_it():
 )
 def test_what_would_differ_runs_as_written_and_says_why(steps, reason):
     transform = v2.Compose(steps)
-    plan, last = fuse(transform), make_stages(steps)[-1]
-    assert isinstance(last, AsWritten) and reason in last.reason
+    plan = fuse(transform)
+    assert reason in planned(steps).obstacle
     for seed in range(4):
         assert not gaps_under_one_seed(plan, transform, noise(30, 20), seed).any()
 
@@ -111,17 +127,15 @@ def test_what_would_differ_runs_as_written_and_says_why(steps, reason):
 )
 def test_what_torchvision_refuses_is_left_for_it_to_refuse(steps):
     plan = fuse(v2.Compose(steps))
-    assert isinstance(make_stages(steps)[-1], AsWritten)
+    assert planned(steps).obstacle
     with pytest.raises((AttributeError, TypeError, ValueError)):
         plan(noise(30, 20))
 
 
 def test_with_one_channel_augmentations_run_as_written():
-    assert outline([v1.Pad(2), v1.RandomRotation(9), v1.ToTensor()], "L") == [
-        "native: Pad",
-        "as written: RandomRotation (augmentations are native only on RGB images)",
-        "native: ToTensor",
-    ]
+    assert planned([v1.Pad(2), v1.RandomRotation(9), v1.ToTensor()], "L").text == (
+        "native: Pad; as written: RandomRotation (augmentations are native only on RGB images)"
+    )
 
 
 def test_works_without_opencv_and_torchvision():
@@ -134,7 +148,7 @@ fused = fuse(T.Compose([T.Resize(8), T.RandAugment(), T.GaussianBlur(3), T.ToTen
 print(fused, fused(Image.new("RGB", (20, 20))).shape)
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "native: RandAugment; as written: GaussianBlur (it needs OpenCV" in printed.stdout, (
+    assert "RandAugment; as written: GaussianBlur (it needs OpenCV" in printed.stdout, (
         printed.stderr
     )
     assert "[3, 8, 8]" in printed.stdout
