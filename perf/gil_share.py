@@ -1,7 +1,6 @@
 """Measure, with py-spy, for how long each pipeline holds the GIL per sample.
 
-One process delivers at most the inverse of that, however many cores it has. torch's processes
-would overtake it on as many cores as they need for that rate, if they scaled perfectly.
+One process delivers at most the inverse of that, however many cores it has.
 """
 
 import itertools
@@ -13,7 +12,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from torchvision import transforms
@@ -23,8 +24,8 @@ from perf.arguments import image_run_parser
 from perf.gil import Digits
 from perf.pillow_datasets import DATASETS as PIPELINES
 from perf.recipes import augmented
+from perf.targets import Scorecard
 from threadloader.bench.loaders import Repeat
-from threadloader.bench.report import describe_machine, table
 from threadloader.bench.workload import Workload, folder_or_generated
 
 RATE = 1000
@@ -45,10 +46,8 @@ DATASETS = {
     "RandAugment": whole_batches(transforms.RandAugment()),
     "own_mnist": lambda folder, scratch: Digits(12_000),
 }
-MOST_MICROSECONDS = {
-    **dict.fromkeys(["own_dataset", "folder_subclass", "hugging_face"], 200),
-    **{"timm_training": 400, "ColorJitter": 100, "RandAugment": 100},
-}
+# The least ratio of torch's time for a sample to ours with the GIL.
+LEAST_RATIOS = {"own_dataset": 70, "hugging_face": 45, "timm_training": 35}
 
 
 def start(kind, dataset, batch_size: int):
@@ -99,21 +98,19 @@ def measure(name: str, folder: Path, scratch: Path, batch_size: int, seconds: in
 def main() -> int:
     parser = image_run_parser("perf.gil_share", __doc__)
     parser.add_argument("--only", action="append", choices=DATASETS)
-    parser.add_argument("--seconds", type=int, default=10, help="of sampling, for each pipeline")
+    parser.add_argument("--seconds", type=int, default=4, help="of sampling, in each round")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not shutil.which("py-spy"):
         sys.exit("error: this needs py-spy: pip install py-spy")
-    rows = []
+    card = Scorecard("pipeline", "torch", "threadloader", "with the GIL")
     with folder_or_generated(args.folder) as folder, tempfile.TemporaryDirectory() as scratch:
         for name in args.only or DATASETS:
-            theirs, ours, gil = measure(name, folder, Path(scratch), args.batch_size, args.seconds)
-            most = MOST_MICROSECONDS.get(name)
-            mark = f"at most {most}" + ": MISSED" * (gil > most) if most else ""
-            times = [f"{each:,.0f} µs" for each in (theirs, ours, gil)]
-            rows.append([name, *times, mark, f"{theirs / gil:.0f}"])
-    header = ["pipeline", "torch", "threadloader", "with the GIL", "required", "cores (computed)"]
-    print(table(header, rows), describe_machine(), sep="\n\n")
-    return any("MISSED" in row[4] for row in rows)
+            run = partial(measure, name, folder, Path(scratch), args.batch_size, args.seconds)
+            rounds = [run() for _ in range(args.rounds)]
+            times = [f"{median(each):,.0f} µs" for each in zip(*rounds, strict=True)]
+            card.add([name, *times], [each[0] / each[2] for each in rounds], LEAST_RATIOS.get(name))
+    return card.finish()
 
 
 if __name__ == "__main__":

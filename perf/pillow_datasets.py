@@ -18,8 +18,8 @@ STATISTICS = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 BICUBIC = transforms.InterpolationMode.BICUBIC
 
 
-def recipe(*steps):
-    steps = steps or (transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip())
+def recipe(*steps, side=224):
+    steps = steps or (transforms.RandomResizedCrop(side), transforms.RandomHorizontalFlip())
     return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(*STATISTICS)])
 
 
@@ -51,8 +51,8 @@ class Unconverted(Photos):
         return self.transform(Image.open(path))
 
 
-def own_dataset(folder, scratch):
-    return Photos(folder, recipe())
+def own_dataset(folder, scratch, side=224):
+    return Photos(folder, recipe(side=side))
 
 
 def folder_subclass(folder, scratch):
@@ -65,11 +65,11 @@ def converts_after_cropping(folder, scratch):
     return Unconverted(folder, recipe(crop, lambda image: image.convert("RGB")))
 
 
-def timm_training(folder, scratch):
+def timm_training(folder, scratch, side=224):
     import timm.data
 
     transform = timm.data.create_transform(
-        224, True, auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic", re_prob=0.25
+        side, True, auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic", re_prob=0.25
     )
     return timm.data.ImageDataset(str(folder), transform=transform)
 
@@ -128,16 +128,16 @@ def _view(side, scale, blur, *more):
     )
 
 
-def _views(folder, scale, small):
+def _views(folder, scale, small, side=224):
     solarize = _sometimes(0.2, ImageOps.solarize)
-    views = [_view(224, scale, 1), _view(224, scale, 0.1, solarize)]
+    views = [_view(side, scale, 1), _view(side, scale, 0.1, solarize)]
     views += [_view(96, (0.05, 0.4), 0.5)] * small
     return ImageFolder(folder, lambda image: [view(image) for view in views])
 
 
-def two_views(folder, scratch):
+def two_views(folder, scratch, side=224):
     """As MoCo v3 and BYOL have."""
-    return _views(folder, (0.2, 1.0), 0)
+    return _views(folder, (0.2, 1.0), 0, side)
 
 
 def ten_views(folder, scratch):
@@ -184,15 +184,15 @@ def detection(folder, scratch):
 
 # With the least ratio to torch's loader.
 DATASETS = {
-    own_dataset: 2.8,
-    folder_subclass: 2.8,
-    converts_after_cropping: 2.4,
-    timm_training: 2.3,
-    timm_validation: 3.5,
-    hugging_face: 2.5,
-    tar_shards: 2,
-    two_views: 2.5,
-    ten_views: 2,
-    segmentation: 1.7,
-    detection: 2.5,
+    own_dataset: 4.8,
+    folder_subclass: 4.8,
+    converts_after_cropping: 4.2,
+    timm_training: 4,
+    timm_validation: 4.8,
+    hugging_face: 4.2,
+    tar_shards: 3.2,
+    two_views: 4.5,
+    ten_views: 4,
+    segmentation: 2.2,
+    detection: 3.3,
 }

@@ -25,7 +25,7 @@ def make_loader(kind, dataset, batch_size: int, workers: int):
         num_workers=workers,
         collate_fn=getattr(dataset, "collate_fn", None),
         generator=torch.Generator().manual_seed(0),
-        persistent_workers=True,
+        persistent_workers=workers > 0,
     )
 
 

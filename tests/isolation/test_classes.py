@@ -85,7 +85,7 @@ def test_a_traceback_shows_the_lines_that_ran():
         list(DataLoader(Samples(1, lambda _, index: 1 / index), num_workers=1))
     frames = [each for each in traceback.extract_tb(caught.tb) if each.name == "__getitem__"]
     assert [each.line for each in frames] == [
-        "return (_choose() or _original)(*args, **kwargs)",
+        "{call_through_threadloader}",
         "return self.load(self, index)",
     ]
 

@@ -96,11 +96,11 @@ def test_a_dataset_that_no_seed_controls():
     assert report.same is False and "torch's own batches differ" in text(report)
 
 
-def test_a_route_that_draws_other_numbers(tmp_path):
+def test_an_image_folder_with_random_crops_is_the_same(tmp_path):
     dataset = ImageFolder(make_folder(tmp_path), train_recipe(v1))
     report = verify(DataLoader(dataset, 4, num_workers=2), batches=2)
-    assert report.same is False and "By design: the native images route" in text(report)
-    report = verify(DataLoader(dataset, 4, num_workers=2, native=False, seed=0), batches=2)
+    assert report.same is True
+    report = verify(DataLoader(dataset, 4, num_workers=2, seed=0), batches=2)
     assert report.same is True and "seed= was left out" in text(report)
 
 

@@ -53,7 +53,10 @@ class ImageBatch:
         return self._staging.images((count, *shape), dtype, table.values if is_shared else None)
 
     def add_all(self, known: Known, pixels: np.ndarray, targets: Any) -> None:
-        self._writer.render_all(known.plan, pixels)
+        try:
+            self._writer.render_all(known.plan, pixels)
+        finally:
+            self._draws.finish()
         self._owners = [known] * len(pixels)
         if type(targets) is np.ndarray:
             targets = torch.from_numpy(targets) if self._is_stacked else targets.tolist()

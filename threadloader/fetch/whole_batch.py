@@ -103,10 +103,14 @@ class BatchFetcher(SampleFetcher):
         else:
             targets = [known.record(row)[1] for row in rows.tolist()]
         batch = ImageBatch(self, worker, request, [known], staging)
-        if known.plan.is_random or known.target_transform is not None:
+        plan, settings = known.plan, self.settings
+        # Reseeding and skipping are for each sample.
+        goes_singly = plan.is_random and (settings.seeded or settings.on_error == "skip")
+        is_simple = plan.draws_in_kernel and len(plan.stages) <= 1
+        if goes_singly or not is_simple or known.target_transform is not None:
             size = pixels.shape[2:0:-1]
             targets = targets.tolist() if type(targets) is np.ndarray else targets
-            batch.add(known, [(known.plan, each, size) for each in pixels], targets)
+            batch.add(known, [(plan, each, size) for each in pixels], targets)
         else:
             batch.add_all(known, pixels, targets)
         return batch.finish()

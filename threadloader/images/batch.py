@@ -9,6 +9,8 @@ from .draws import KernelDraws
 from .image import DeferredImage
 from .plan import Instructions, Plan, erase
 
+_NOTHING = Instructions(b"", is_random=False)
+
 
 class BatchWriter:
     """Fills `out`, of shape (N, C, H, W) and laid out channels first or last, row after row."""
@@ -50,10 +52,11 @@ class BatchWriter:
             erase(plan.table.as_tensor(self._out[row]), erasures)  # type: ignore[union-attr]
 
     def render_all(self, plan: Plan, pixels: np.ndarray) -> None:
-        """Writes a whole batch of images of one size, for a plan that draws nothing."""
+        """Draws for and writes a whole batch of one size, with at most one stage, in the kernel."""
         if plan.stages or pixels.ndim == 4:
-            _, program, _ = self.draw(plan, pixels[0], (pixels.shape[2], pixels.shape[1]))
-            self._sources, self._programs = [*pixels], [program] * len(pixels)
+            stage, size = plan.stages[0] if plan.stages else _NOTHING, pixels.shape[2:0:-1]
+            self._sources = [*pixels]
+            self._programs = self._draws.programs(stage, size, len(pixels))
             return self.render(plan)
         kernel.look_up(pixels, self._table(plan), self._rows)
         self.count = len(pixels)

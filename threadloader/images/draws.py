@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..isolation.current import RandomStreams
+from ..isolation.current import RandomStreams, current
 from ..transforms.draws import Draws, exp
 from ..transforms.operations import Size
 from .kernel import error_for
@@ -52,12 +52,20 @@ class _DefaultGenerator:
         return torch.default_generator
 
 
+def unshared_streams() -> Any:
+    """The calling thread's generators, or None if other threads may be drawing from them."""
+    if current.streams or threading.current_thread() is not threading.main_thread():
+        return current.streams
+    return _DefaultGenerator()
+
+
 class KernelDraws(Draws):
     """Draws from these streams, or else from the program's generators. Call `finish` at the end."""
 
     def __init__(self, streams: RandomStreams | None) -> None:
-        self._streams: Any = streams or _DefaultGenerator()
-        self._is_shared = not streams and threading.current_thread() is not threading.main_thread()
+        own = streams or unshared_streams()
+        self._streams: Any = own or _DefaultGenerator()
+        self._is_shared = own is None
 
     def finish(self) -> None:
         self._streams.settle()
@@ -89,6 +97,15 @@ class KernelDraws(Draws):
             return _beside_others(lambda state: draw_program(stage.code, size, state, name))
         state = self._streams.lend_state() if stage.is_random else None
         return draw_program(stage.code, size, state, name)
+
+    def programs(self, stage: Any, size: Size, count: int) -> list[bytes]:
+        """Those of so many images of one size."""
+        if not stage.is_random:
+            return [self.program(stage, size)[0]] * count
+        if self._is_shared:
+            return [self.program(stage, size)[0] for _ in range(count)]
+        state = self._streams.lend_state()
+        return [draw_program(stage.code, size, state)[0] for _ in range(count)]
 
 
 def draw_program(code: bytes, size: Size, state: Any, name: str = "the image") -> Drawn:

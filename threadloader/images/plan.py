@@ -13,7 +13,7 @@ from ..transforms.augmentation import RandomErasing
 from ..transforms.branching import Branching
 from ..transforms.operations import Size
 from . import pending
-from .draws import KernelDraws, draw_program
+from .draws import KernelDraws, draw_program, unshared_streams
 from .image import DeferredImage
 from .lookup import LookupTable
 from .program import Opcode
@@ -88,7 +88,7 @@ class Plan:
 
     def apply(self, image: Image.Image, start: Any) -> Any:
         """Applies it to a PIL image. `start` is what `pending.at_hand` has made of that."""
-        streams, is_decoded = current.streams, start.source is image
+        streams, is_decoded = current.streams or unshared_streams(), start.source is image
         if not is_decoded and type(image) is not Image.Image:
             pending.load_jpeg(image)
         if streams and (code := self._only_code) and not is_decoded and start.is_first_use():

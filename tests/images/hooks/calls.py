@@ -236,8 +236,14 @@ class Program:
             lambda: ImageChops.add(image, self.any_image()),
             lambda: image.split()[-1],
             lambda: Image.fromarray(np.asarray(image)),
+            lambda: self.from_an_array_that_changes(np.array(image.convert("RGB"))),
             lambda: image.reduce(2),
         )()
+
+    def from_an_array_that_changes(self, pixels):
+        image = Image.fromarray(self.pick(pixels, pixels[::-1, ::2, ::-1], pixels[..., :2]))
+        pixels[:] = 0
+        return image
 
     def end(self, image):
         return self.pick(

@@ -50,6 +50,16 @@ def _pixels_for(operation: str, image: Any) -> DeferredImage | None:
     return pixels_of(image) if is_possible else None
 
 
+def _fromarray(obj: Any = None, mode: Any = None, **others: Any) -> Image.Image | None:
+    """Pillow copies an RGB array too. A grey one it shares."""
+    if others or mode is not None or type(obj) is not np.ndarray or obj.dtype != np.uint8:
+        return None
+    if obj.shape[2:] != (3,) or not 0 < obj.size < _MOST_PIXELS:
+        return None
+    pending.note_source(obj.size)
+    return derive(None, DeferredImage.of_pixels(obj.copy()))
+
+
 def _convert(image: Any, mode: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     if more or others or type(mode) is not str or mode not in MODES:
         return None
@@ -241,6 +251,7 @@ def _equalize(image: Any = None, *more: Any, **others: Any) -> Image.Image | Non
 def hook_pillow() -> None:
     pending.allow_pending_images()
     shortcuts: dict[Any, Callable[..., Any]] = {
+        Image.fromarray: _fromarray,
         Image.Image.copy: pending.copy,
         Image.Image.convert: _convert,
         Image.Image.crop: _crop,
