@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from threadloader.bench.workload import default_workers
+from threadloader.tools.bench.workload import default_workers
 
 
 def image_run_parser(module: str, description: str) -> argparse.ArgumentParser:

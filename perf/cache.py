@@ -22,9 +22,9 @@ from perf.arguments import image_run_parser
 from perf.latency import delayed_opens
 from perf.pillow_datasets import own_dataset
 from perf.targets import Scorecard, epoch_seconds
-from threadloader.bench.process import own_process
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import Workload, folder_or_generated
+from threadloader.tools.bench.process import own_process
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import Workload, folder_or_generated
 
 ROOMY = "2GB"
 SLOW_WORKERS = 8

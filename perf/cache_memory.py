@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from threadloader import DataLoader, datasets, transforms
-from threadloader.bench.report import megabytes, table
+from threadloader.tools.bench.report import megabytes, table
 
 BOUND = 480_000_000  # a little more than a million entries of 8 x 8 pixels need
 FOLDERS, FILES = 1100, 1000

@@ -16,8 +16,8 @@ from torchvision import datasets, transforms
 from tqdm import trange
 
 from threadloader import DataLoader
-from threadloader.bench.report import describe_machine, megabytes, table
-from threadloader.bench.workload import folder_or_generated
+from threadloader.tools.bench.report import describe_machine, megabytes, table
+from threadloader.tools.bench.workload import folder_or_generated
 
 EPOCHS, WARM_UP = 10_000, 500
 ALLOWED_BYTES, ALLOWED_SECONDS = 20e6, 2

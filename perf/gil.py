@@ -18,9 +18,9 @@ from torchvision import transforms
 from perf.arguments import image_run_parser
 from perf.targets import Scorecard, epoch_seconds
 from threadloader import DataLoader
-from threadloader.bench.loaders import loader_arguments
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import Workload, folder_or_generated
+from threadloader.tools.bench.loaders import loader_arguments
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import Workload, folder_or_generated
 
 TINY_CALLS, STEPS = 4000, 10
 # Samples, rounds, and whether each epoch is the first of a new loader.

@@ -25,8 +25,8 @@ from perf.gil import Digits
 from perf.pillow_datasets import DATASETS as PIPELINES
 from perf.recipes import augmented
 from perf.targets import Scorecard
-from threadloader.bench.loaders import Repeat
-from threadloader.bench.workload import Workload, folder_or_generated
+from threadloader.tools.bench.loaders import Repeat
+from threadloader.tools.bench.workload import Workload, folder_or_generated
 
 RATE = 1000
 

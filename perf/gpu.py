@@ -20,9 +20,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.models import resnet50
 
 import threadloader
-from threadloader.bench.report import describe_machine, ratio_with_range, table
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import folder_or_generated
+from threadloader.tools.bench.report import describe_machine, ratio_with_range, table
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import folder_or_generated
 
 LOADERS = {"torch": torch.utils.data.DataLoader, "threadloader": threadloader.DataLoader}
 

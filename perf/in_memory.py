@@ -14,7 +14,7 @@ from torchvision import datasets, transforms
 
 import threadloader
 from perf.targets import Scorecard, epoch_seconds
-from threadloader.bench.rounds import alternate, ratios
+from threadloader.tools.bench.rounds import alternate, ratios
 
 ROUNDS = 5
 TORCH_SHARE = 5  # torch is timed on a fifth of the samples, to keep the run short

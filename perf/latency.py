@@ -22,8 +22,8 @@ from PIL import Image
 
 from perf.targets import Scorecard
 from threadloader import DataLoader, datasets, transforms
-from threadloader.bench.loaders import Repeat
-from threadloader.bench.rounds import alternate, ratios
+from threadloader.tools.bench.loaders import Repeat
+from threadloader.tools.bench.rounds import alternate, ratios
 
 BATCH_SIZE = 16
 DELAY = r"""

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from tqdm import trange
 
-from threadloader.bench.report import megabytes, table
+from threadloader.tools.bench.report import megabytes, table
 
 LIBRARIES = ("torchvision", "threadloader")
 CLASSES = 1000

@@ -22,9 +22,9 @@ import threadloader
 from perf import pillow_datasets
 from perf.arguments import image_run_parser
 from perf.targets import Scorecard
-from threadloader.bench.loaders import Repeat
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import folder_or_generated
+from threadloader.tools.bench.loaders import Repeat
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import folder_or_generated
 
 WORKERS, LAUNCHES, FORWARD_SHARE = 12, 400, 1 / 3
 THUMBNAIL, THUMBNAIL_SIDE = (32, 24), 16

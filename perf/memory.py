@@ -3,11 +3,11 @@
 import sys
 
 from perf.arguments import image_run_parser
-from threadloader.bench import BenchError
-from threadloader.bench.compare import THREADLOADER, TORCH, start_runners
-from threadloader.bench.measure import measure_memory
-from threadloader.bench.report import describe_setup, megabytes, table
-from threadloader.bench.workload import Workload, default_library, folder_or_generated
+from threadloader.tools.bench import BenchError
+from threadloader.tools.bench.compare import THREADLOADER, TORCH, start_runners
+from threadloader.tools.bench.measure import measure_memory
+from threadloader.tools.bench.report import describe_setup, megabytes, table
+from threadloader.tools.bench.workload import Workload, default_library, folder_or_generated
 
 ALLOWED_GROWTH = 0.02
 

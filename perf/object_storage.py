@@ -18,9 +18,9 @@ from pathlib import Path
 from tests import s3
 from tests.pictures import train_recipe
 from threadloader import DataLoader, transforms
-from threadloader.bench.photos import write_photos
-from threadloader.bench.report import describe_machine, table
 from threadloader.datasets import ImageFolder
+from threadloader.tools.bench.photos import write_photos
+from threadloader.tools.bench.report import describe_machine, table
 
 OBJECTS, BATCH_SIZE, ROUNDS, TARGET = 128, 8, 3, 20
 

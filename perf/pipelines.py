@@ -13,8 +13,8 @@ import threadloader
 from perf.arguments import image_run_parser
 from perf.pillow_datasets import DATASETS
 from perf.targets import Scorecard, epoch_seconds
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import folder_or_generated
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import folder_or_generated
 
 
 def make_loader(kind, dataset, batch_size: int, workers: int):

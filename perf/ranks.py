@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import data
 
 from threadloader import DataLoader
-from threadloader.bench.report import describe_machine, table
+from threadloader.tools.bench.report import describe_machine, table
 
 SAMPLES, RANKS, BATCH_SIZE = 100_000_000, 1024, 32
 

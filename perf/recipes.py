@@ -8,12 +8,12 @@ from typing import Any
 from torchvision import transforms
 
 from perf.arguments import image_run_parser
-from threadloader.bench import BenchError
-from threadloader.bench.loaders import explain_threadloader, start_threadloader, start_torch
-from threadloader.bench.measure import measure_speed
-from threadloader.bench.report import ratio_with_range, table
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import Workload, folder_or_generated, read_into_cache
+from threadloader.tools.bench import BenchError
+from threadloader.tools.bench.loaders import explain_threadloader, start_threadloader, start_torch
+from threadloader.tools.bench.measure import measure_speed
+from threadloader.tools.bench.report import ratio_with_range, table
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import Workload, folder_or_generated, read_into_cache
 
 # Each with the ratio to torch's loader that it must reach.
 AUGMENTATIONS = {

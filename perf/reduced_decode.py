@@ -13,9 +13,9 @@ from PIL import Image
 from torchvision import transforms as T
 
 from threadloader import fuse
-from threadloader.bench.report import describe_machine, table
-from threadloader.bench.workload import folder_or_generated
 from threadloader.datasets import ImageFolder
+from threadloader.tools.bench.report import describe_machine, table
+from threadloader.tools.bench.workload import folder_or_generated
 
 WIDTH, HEIGHT = 4032, 3024
 RECIPES = {

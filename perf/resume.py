@@ -7,8 +7,8 @@ from functools import partial
 from statistics import median
 
 from threadloader import DataLoader
-from threadloader.bench.report import describe_machine, table
-from threadloader.bench.rounds import alternate
+from threadloader.tools.bench.report import describe_machine, table
+from threadloader.tools.bench.rounds import alternate
 
 SAMPLES = 1_000_000
 

@@ -18,8 +18,8 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import threadloader
-from threadloader.bench.report import describe_machine, megabytes, table
-from threadloader.bench.usage import memory_bytes, process_tree
+from threadloader.tools.bench.report import describe_machine, megabytes, table
+from threadloader.tools.bench.usage import memory_bytes, process_tree
 
 WORKERS, BATCH_SIZE, ROUNDS = 16, 16, 3
 LOADERS = {"torch": torch.utils.data.DataLoader, "threadloader": threadloader.DataLoader}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from threadloader.bench.report import describe_machine, ratio_with_range, table
+from threadloader.tools.bench.report import describe_machine, ratio_with_range, table
 
 
 def epoch_seconds(loader: Iterable[Any], step: Callable[[], Any] = lambda: None) -> float:

@@ -10,9 +10,9 @@ from torchvision.models import shufflenet_v2_x0_5
 
 import threadloader
 from perf.arguments import image_run_parser
-from threadloader.bench.report import describe_machine, ratio_with_range, table
-from threadloader.bench.rounds import alternate, ratios
-from threadloader.bench.workload import Workload, folder_or_generated
+from threadloader.tools.bench.report import describe_machine, ratio_with_range, table
+from threadloader.tools.bench.rounds import alternate, ratios
+from threadloader.tools.bench.workload import Workload, folder_or_generated
 
 LOADERS = {
     "torch": torch.utils.data.DataLoader,

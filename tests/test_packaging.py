@@ -103,7 +103,7 @@ def test_a_kernel_of_an_older_build_is_not_left_to_shadow_the_new_one(source, tm
 def test_the_source_distribution_has_what_the_tests_need(dist):
     with tarfile.open(dist[".gz"]) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"LICENSE", "tests/images/driver.c", "tests/epochs/state_v1.pt"} <= names
+    assert {"LICENSE", "tests/images/driver.c", "tests/order/state_v1.pt"} <= names
 
 
 @needs_kernel

@@ -6,7 +6,7 @@ from .integrations.conversion import convert
 from .integrations.installation import install
 from .isolation.sharing import shared
 from .loader import DataLoader
-from .verification.report import verify
+from .tools.verify.report import verify
 
 __all__ = ["DataLoader", "convert", "datasets", "fuse", "install", "shared", "transforms", "verify"]
 __version__ = "0.1.0"

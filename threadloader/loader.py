@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -11,16 +11,15 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from .batches.delivery import check_device
 from .engine.cores import automatic_workers
+from .engine.history import EpochControl
+from .engine.iterator import DeferredEpoch, ThreadIterator
 from .engine.statistics import Stats
-from .epochs import state
-from .epochs.iterator import DeferredEpoch, ThreadIterator
-from .epochs.outflow import CountedIterator, Outflow
-from .epochs.sharding import install_samplers
 from .fetch.route import choose_route
-from .integrations.accelerate import AccelerateHook, patch_accelerate
-from .integrations.base import ControlledLoader
-from .integrations.lightning import keep_cache_under_lightning, patch_lightning
-from .integrations.opacus import OpacusHook, patch_opacus, signalling
+from .order import state
+from .order.outflow import CountedIterator, Outflow
+from .order.sampler import adapted
+from .order.sharding import install_samplers
+from .patching import When, activate
 from .settings import OPTION_NAMES, Options, Settings
 
 T_co = TypeVar("T_co", covariant=True)
@@ -32,7 +31,7 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
+class DataLoader(TorchLoader[T_co]):
     """torch's DataLoader, with threads in place of worker processes.
 
     It takes all of torch's arguments with their meaning; `multiprocessing_context` is checked and
@@ -53,6 +52,10 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         cache: the most memory in which this loader keeps decoded images for later epochs, in bytes
             or as text such as "8GB". It changes no batch.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        activate(When.LOADER)  # here, since a pickle and some subclasses skip __init__
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -96,12 +99,6 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
             install_samplers(self, arguments)
         if native:
             choose_route(Settings.of(self))  # raises now if there is no native route
-        if isolation != "none":
-            patch_accelerate()
-            patch_opacus()
-        patch_lightning()
-        if options.cache:
-            keep_cache_under_lightning()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Watches a subclass's own `__iter__`: a state cannot resume batches that it holds back."""
@@ -114,12 +111,17 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
             if type(self) is not cls:
                 return own(self)
             history = self._epoch_control.history
-            outflow, batches = Outflow(history.counters), own(self)
+            outflow, batches = Outflow(lambda: history.counters.batches), own(self)
             is_ours = isinstance(batches, ThreadIterator | DeferredEpoch)
             history.outflow = None if is_ours else outflow
             return batches if is_ours else CountedIterator(batches, outflow)
 
         cls.__iter__ = counted  # type: ignore[method-assign]
+
+    @cached_property
+    def _epoch_control(self) -> EpochControl:
+        """Made at first use, since a subclass may skip our constructor."""
+        return EpochControl()
 
     def _store_options(self, options: Mapping[str, Any]) -> None:
         """Keeps the options under a private name, since a subclass may use theirs for itself.
@@ -143,16 +145,21 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
     def _copy_of(cls, template: TorchLoader[Any], options: Mapping[str, Any]) -> Self:
         """Copies any torch loader into this class. No constructor runs: a subclass's takes other
         arguments, and may have changed the sampler."""
-        twin = object.__new__(cls)
+        twin = DataLoader.__new__(cls)
         vars(twin).update(vars(template), _iterator=None)
         twin._store_options({**vars(Options()), **options})
         return twin
 
     def _with_arguments_of(self, template: TorchLoader[Any]) -> "DataLoader[Any]":
+        """Returns a new loader with this one's options, and torch's arguments from `template`."""
         return DataLoader._copy_of(template, getattr(self, "_threadloader_options", {}))
 
+    def _share_cache_of(self, source: "DataLoader[Any]") -> None:
+        self._epoch_control.history.cache = source._epoch_control.history.cache
+
     def __iter__(self) -> ThreadIterator:
-        late, self._epoch_control.starts_late = self._epoch_control.starts_late, False
+        history = self._epoch_control.history
+        late, history.starts_late = history.starts_late, False
         if not late:
             iterator: Any = super().__iter__()
             # A state that was saved after an epoch's last batch goes on with the next epoch.
@@ -162,12 +169,11 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         return DeferredEpoch(super().__iter__, self._index_sampler)  # type: ignore[return-value]
 
     def __len__(self) -> int:
-        patch_lightning()  # for a loader built before its import: it asks this, and then resumes
-        return super().__len__()
+        return super().__len__() - self._epoch_control.batches_to_skip
 
     @property
     def _index_sampler(self) -> Any:
-        return signalling(super()._index_sampler)
+        return adapted(super()._index_sampler)
 
     def _get_iterator(self) -> ThreadIterator:
         return ThreadIterator(self, self._epoch_control)
@@ -196,7 +202,7 @@ class DataLoader(OpacusHook, ControlledLoader[T_co], AccelerateHook):
         If it cannot give exactly the remaining samples, it raises ValueError, or with
         `strict=False` warns and starts that epoch again.
         """
-        state.load(Settings.of(self), self._epoch_control, state_dict, strict)
+        state.load(Settings.of(self), self._epoch_control.history, state_dict, strict)
 
     def close(self) -> None:
         """Ends the threads, and frees the buffers and the cache. A later iter() starts new ones."""

@@ -109,10 +109,6 @@ class Settings(Options):
         return self.num_workers > 0
 
     @property
-    def calls_worker_init_fn(self) -> bool:
-        return self.threaded and self.worker_init_fn is not None
-
-    @property
     def defers_images(self) -> bool:
         return self.native is not False and self.isolation != "none"
 

@@ -11,11 +11,11 @@ from perf.arguments import image_run_parser
 from perf.peers.contenders import BASELINE, CONTENDERS, our_match, peer_versions, why_missing
 from perf.peers.recipes import RECIPES, Workload
 from perf.peers.same_work import ALLOWED_ERROR, pixel_error
-from threadloader.bench import BenchError
-from threadloader.bench.compare import Result, compare, start_runners
-from threadloader.bench.report import describe_setup, ratio_with_range, results_table, table
-from threadloader.bench.rounds import ratios
-from threadloader.bench.workload import folder_or_generated, read_into_cache
+from threadloader.tools.bench import BenchError
+from threadloader.tools.bench.compare import Result, compare, start_runners
+from threadloader.tools.bench.report import describe_setup, ratio_with_range, results_table, table
+from threadloader.tools.bench.rounds import ratios
+from threadloader.tools.bench.workload import folder_or_generated, read_into_cache
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import itertools
 import math
 
 from threadloader import DataLoader
-from threadloader.bench.loaders import loader_arguments
-from threadloader.bench.workload import Workload
+from threadloader.tools.bench.loaders import loader_arguments
+from threadloader.tools.bench.workload import Workload
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from perf.peers.recipes import RECIPES
-from threadloader.bench.compare import THREADLOADER, Result
-from threadloader.bench.rounds import median_ratio
+from threadloader.tools.bench.compare import THREADLOADER, Result
+from threadloader.tools.bench.rounds import median_ratio
 
 _OURS, _PEER = "#1f6feb", "#afb8c1"
 

@@ -10,9 +10,9 @@ from perf.peers.install import PEERS, PEERS_FOLDER, how_to_get
 from perf.peers.spdl import start_spdl
 from perf.peers.tensor_decoding import start_tensor_decoding
 from perf.peers.turboloader import start_turboloader
-from threadloader.bench import BenchError
-from threadloader.bench.compare import THREADLOADER, Contender, Runner
-from threadloader.bench.loaders import start_torch
+from threadloader.tools.bench import BenchError
+from threadloader.tools.bench.compare import THREADLOADER, Contender, Runner
+from threadloader.tools.bench.loaders import start_torch
 
 BASELINE = Contender("torch, Pillow", start_torch)
 CACHED = Contender("threadloader, cached", start_cached)

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from threadloader.bench.workload import EVAL_RESIZE, MEAN, SIZE, STD, Workload
+from threadloader.tools.bench.workload import EVAL_RESIZE, MEAN, SIZE, STD, Workload
 
 
 @contextlib.contextmanager

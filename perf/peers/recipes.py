@@ -2,8 +2,8 @@
 
 from torchvision import transforms
 
-from threadloader.bench import workload
-from threadloader.bench.workload import MEAN, SIZE, STD
+from threadloader.tools.bench import workload
+from threadloader.tools.bench.workload import MEAN, SIZE, STD
 
 RECIPES = workload.RECIPES | {"squash": f"Resize to {SIZE} x {SIZE}, normalise"}
 

@@ -8,9 +8,9 @@ import itertools
 
 import torch
 
-from threadloader.bench import BenchError
-from threadloader.bench.loaders import Start
-from threadloader.bench.workload import STD, Workload
+from threadloader.tools.bench import BenchError
+from threadloader.tools.bench.loaders import Start
+from threadloader.tools.bench.workload import STD, Workload
 
 # In levels of 255. Another filter or a crop half a pixel off stays below this; a flip, swapped
 # channels or a wrong crop is several times above it.

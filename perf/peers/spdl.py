@@ -11,7 +11,7 @@ import itertools
 import torch
 
 from perf.peers.tensor_decoding import crop_steps, decode
-from threadloader.bench.workload import MEAN, SIZE, STD, Workload
+from threadloader.tools.bench.workload import MEAN, SIZE, STD, Workload
 
 _SCALE = 1 / (255 * torch.tensor(STD).view(3, 1, 1))
 _SHIFT = -(torch.tensor(MEAN) / torch.tensor(STD)).view(3, 1, 1)

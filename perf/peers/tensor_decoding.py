@@ -6,8 +6,8 @@ import torch
 from torchvision.io import ImageReadMode, decode_image
 from torchvision.transforms import v2
 
-from threadloader.bench.loaders import start_torch
-from threadloader.bench.workload import EVAL_RESIZE, MEAN, SIZE, STD, Workload
+from threadloader.tools.bench.loaders import start_torch
+from threadloader.tools.bench.workload import EVAL_RESIZE, MEAN, SIZE, STD, Workload
 
 
 def start_tensor_decoding(workload: Workload):

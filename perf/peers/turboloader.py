@@ -12,7 +12,7 @@ import tempfile
 
 import torch
 
-from threadloader.bench.workload import EVAL_RESIZE, SIZE, Workload
+from threadloader.tools.bench.workload import EVAL_RESIZE, SIZE, Workload
 
 
 @contextlib.contextmanager

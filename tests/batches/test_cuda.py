@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, TensorDataset
 from threadloader import DataLoader, datasets
 from threadloader import transforms as T
 from threadloader.batches.tensors import move
-from threadloader.engine.window import Window
+from threadloader.engine.prefetcher import Prefetcher
 
 from ..loaders import Samples
 from ..pictures import MEAN, STD, eval_recipe
@@ -204,12 +204,12 @@ def test_levels_cross_the_bus_on_one_side_stream(machine, folder):
 
 
 def test_the_copy_runs_one_batch_ahead_and_the_loop_does_not_wait(machine, folder, monkeypatch):
-    def finish_all_first(window, next_job=Window.next):
-        for job in window._jobs:
-            window.finish(job)
-        return next_job(window)
+    def finish_all_first(prefetcher, wait=Prefetcher._wait):
+        for job in prefetcher._jobs:
+            prefetcher._finish(job)
+        return wait(prefetcher)
 
-    monkeypatch.setattr(Window, "next", finish_all_first)
+    monkeypatch.setattr(Prefetcher, "_wait", finish_all_first)
     batches = iter(make_loader("python", folder, device="cuda"))
     for handed_over in (1, 2, 3):
         next(batches)

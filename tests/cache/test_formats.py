@@ -4,7 +4,6 @@ import pytest
 from PIL import Image, ImageFile, PngImagePlugin, features
 
 from tests.pictures import encode, picture
-from threadloader.cache.formats import hook_formats
 from threadloader.cache.images import ImageCache
 from threadloader.images import hooks, kernel
 from threadloader.images.local import HITS, caching, reporting
@@ -33,7 +32,6 @@ def observe(source, prepare):
 
 
 def hits_when_loaded_again(source, prepares=(lambda file: None,) * 3):
-    hook_formats()
     cache, hits = ImageCache(1 << 28), []
     for prepare in prepares:
         expected = observe(source, prepare)

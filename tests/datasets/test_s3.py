@@ -1,41 +1,19 @@
-import base64
 import json
 import ssl
 import subprocess
 import uuid
-import zlib
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests import s3
+from tests.loaders import Samples, forked_loader, needs_posix
 from threadloader.datasets.storage import Storage
 
-pytest.importorskip("s3fs")
-
-from botocore.auth import S3SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import ReadOnlyCredentials
-
-from threadloader.datasets.s3 import Template
+pytest.importorskip("obstore")
 
 OBJECTS = {name: uuid.uuid4().bytes * 999 for name in ("first", "a b+é%20#~[1]*", "x/y", "last")}
-
-
-@settings(max_examples=30)
-@given(st.text("aZ/ +%é~#?", min_size=1), st.sampled_from([None, "a-token"]), st.booleans())
-def test_the_signature_is_botocores(key, token, pays):
-    credentials = ReadOnlyCredentials(s3.KEY, s3.SECRET, token)
-    headers = {"host": "127.0.0.1:9"} | ({"x-amz-request-payer": "requester"} if pays else {})
-    template = Template("http://127.0.0.1:9", "/data/", headers, credentials, "eu-west-1", "s3")
-    path = template.request(key).split()[1].decode()
-    expected = AWSRequest("GET", template.origin + path, headers)
-    S3SigV4Auth(credentials, "s3", "eu-west-1").add_auth(expected)
-    ours = template.signed(path, expected.headers["x-amz-date"])
-    assert ours == {name.lower(): value for name, value in expected.headers.items()}
 
 
 @pytest.fixture(scope="module")
@@ -49,15 +27,8 @@ def assert_downloads(endpoint, **options):
     assert {name: storage.fetch(storage.prefix + name) for name in OBJECTS} == OBJECTS
 
 
-def with_checksum(answer):
-    """As AWS answers."""
-    crc = base64.b64encode(zlib.crc32(answer.partition(b"\r\n\r\n")[2]).to_bytes(4))
-    return answer.replace(b"\r\n", b"\r\nx-amz-checksum-crc32: " + crc + b"\r\n", 1)
-
-
 def test_s3fs_makes_only_the_first_request(bucket):
     with closing(s3.Relay(bucket)) as relay:
-        relay.edit = with_checksum
         assert_downloads(relay.endpoint)
     assert (relay.by_s3fs, len(relay.requests)) == (1, 4)
 
@@ -66,12 +37,10 @@ def test_s3fs_makes_only_the_first_request(bucket):
     "spoil",
     [
         lambda answer: answer.replace(b"200 OK", b"503 No", 1),
-        lambda answer: answer.replace(b"Content-Length", b"Content-Weight", 1),
         lambda answer: answer[:-1],
         lambda answer: answer[:30],
-        lambda answer: with_checksum(answer)[:-1] + bytes([answer[-1] ^ 1]),
     ],
-    ids=["status", "no length", "cut body", "cut head", "checksum"],
+    ids=["status", "cut body", "cut head"],
 )
 def test_a_spoilt_answer_is_left_to_s3fs(bucket, spoil, monkeypatch):
     monkeypatch.setattr("threadloader.datasets.s3._PAUSE_SECONDS", 0)
@@ -107,13 +76,45 @@ def test_credentials_are_renewed(bucket, tmp_path, monkeypatch, seconds):
 
     (tmp_path / "config").write_text(f"[profile p]\ncredential_process = cat {tmp_path}/login")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setattr("threadloader.datasets.s3._PATTERN_SECONDS", seconds)
+    monkeypatch.setattr("threadloader.datasets.s3._TRUSTED_SECONDS", seconds)
     with closing(s3.Relay(bucket)) as relay:
         for key in (s3.KEY, s3.SECOND_KEY):
             issue(key)
             assert_downloads(relay.endpoint, key=None, secret=None, profile="p")
             relay.edit = lambda answer: answer.replace(b"200", b"400", relay.keys[-1] == s3.KEY)
     assert relay.keys[4:] == [s3.KEY] * bool(seconds) + [s3.SECOND_KEY] * 4
+
+
+@pytest.mark.parametrize("change", ["credentials", "endpoint"])
+def test_an_equal_file_system_has_a_reader_of_its_own(bucket, monkeypatch, change):
+    """Without options, two are equal whatever each has found in the environment."""
+    with closing(s3.Relay(bucket)) as first, closing(s3.Relay(bucket)) as second:
+        for relay, key in [(first, s3.KEY), (second, s3.SECOND_KEY)]:
+            relay = first if change == "credentials" else relay
+            key = s3.KEY if change == "endpoint" else key
+            monkeypatch.setenv("AWS_ENDPOINT_URL_S3", relay.endpoint)
+            monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+            relay.keys.clear()
+            storage = Storage("s3://data/direct", {"skip_instance_cache": True})
+            assert {name: storage.fetch(storage.prefix + name) for name in OBJECTS} == OBJECTS
+            assert relay.keys == [key] * 4
+
+
+def test_the_environment_does_not_override_the_options(bucket, monkeypatch):
+    with closing(s3.Relay(bucket)) as relay, closing(s3.Relay(bucket)) as other:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", other.endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.SECOND_KEY)
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "of-another-login")
+        assert_downloads(relay.endpoint)
+    assert (relay.by_s3fs, relay.keys, other.requests) == (1, [s3.KEY] * 4, [])
+
+
+@needs_posix
+def test_torchs_workers_may_fork_after_obstore_has_run(bucket):
+    assert_downloads(bucket)
+    storage, names = Storage("s3://data/direct", s3.options(bucket)), [*OBJECTS]
+    dataset = Samples(4, lambda _, index: storage.fetch(storage.prefix + names[index]))
+    assert list(forked_loader(dataset, None, num_workers=1, timeout=60)) == [*OBJECTS.values()]
 
 
 @pytest.mark.parametrize("in_environment", [False, True])
@@ -153,7 +154,7 @@ def test_tls_has_the_certificates_of_s3fs(bucket, tmp_path):
     with closing(s3.Relay(bucket, tls=tls)) as relay:
         relay.edit = lambda answer: answer.replace(b"\r\n", b"\r\nConnection: close\r\n", 1)
         assert_downloads(relay.endpoint, **options)
-        assert relay.by_s3fs == 1
+        assert relay.by_s3fs == 4
         tls.load_cert_chain(identity("stranger.pem"))
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             assert_downloads(relay.endpoint, **options)

@@ -16,9 +16,9 @@ from tests import s3
 from tests.loaders import assert_same, forked_loader
 from tests.pictures import eval_recipe, make_folder, train_recipe
 from threadloader import DataLoader
-from threadloader.cli import main
 from threadloader.datasets import ImageFolder
 from threadloader.datasets.storage import Storage
+from threadloader.tools.cli import main
 
 URL = "s3://data/train"
 

@@ -15,7 +15,7 @@ from tests.loaders import Samples, eventually, worker_threads
 from threadloader import DataLoader
 from threadloader.engine.interrupts import run_uninterrupted
 
-_OURS = map(os.path.normpath, ["threadloader/engine", "threadloader/epochs/iterator"])
+_OURS = map(os.path.normpath, ["threadloader/engine", "threadloader/engine/iterator"])
 _WATCHED = (*_OURS, "threading.py", "weakref.py")
 
 

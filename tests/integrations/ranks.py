@@ -21,7 +21,7 @@ from tests.integrations.training import fit
 from tests.pictures import train_recipe
 from threadloader import DataLoader, install
 from threadloader.datasets import ImageFolder
-from threadloader.epochs import group
+from threadloader.order import group
 
 
 def shuffled(workers=2, seed=1, **attributes):

@@ -169,15 +169,12 @@ def test_a_loader_that_was_prepared_first_converts():
     assert_same_as_forked(make, lambda: convert(make()))
 
 
-def test_it_is_patched_only_when_it_meets_our_loader():
+def test_a_loader_that_was_built_before_the_import_stays_on_threads():
     run_script("""
         import threading, threadloader
         early = threadloader.DataLoader(range(2), num_workers=1, isolation="none",
                                         collate_fn=lambda _: threading.current_thread().name[:6])
         import accelerate
-        before = accelerate.data_loader.prepare_data_loader.__code__
-        list(threadloader.DataLoader(range(2), num_workers=1, isolation="none"))
-        assert accelerate.data_loader.prepare_data_loader.__code__ is before
         assert list(accelerate.Accelerator().prepare(early)) == ["thread"] * 2
     """)
 
@@ -244,7 +241,7 @@ def test_without_base_dataloader_its_wrapper_stays_and_there_is_a_warning():
         import accelerate, pytest, threadloader
         module = accelerate.data_loader
         del module.DataLoaderAdapter  # as before 0.34
-        with pytest.warns(UserWarning, match="no base_dataloader.*forks"):
+        with pytest.warns(UserWarning, match="accelerate 1.*no base_dataloader.*forks"):
             loader = threadloader.DataLoader(range(2))
         assert type(accelerate.Accelerator().prepare(loader)) is module.DataLoaderShard
         with pytest.raises(RuntimeError, match="shard=True"):

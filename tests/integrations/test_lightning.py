@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.integrations.checks import no_processes, noisy, numbers, rows
-from tests.loaders import forked_loader, run_script
+from tests.loaders import forked_loader
 from threadloader import DataLoader, install
 from threadloader.settings import Settings
 
@@ -102,21 +102,6 @@ def test_lightning_can_rebuild_a_sharded_loader(in_hook):
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     predictions = trainer.predict(model, None if in_hook else make())
     assert sorted(index for index, _ in rows(predictions)) == list(range(12))
-
-
-def test_a_missing_private_name_skips_the_patch_with_one_warning():
-    run_script("""
-        import sys, types, warnings, threadloader
-        loader = threadloader.DataLoader(range(2))
-        name = "pytorch_lightning.loops.fit_loop"
-        sys.modules[name] = module = types.ModuleType(name)
-        module._FitLoop = type("_FitLoop", (), {"_load_combined_loader_states": print})
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            len(loader), len(loader)
-        assert len(caught) == 1 and "_combined_loader_states_to_load" in str(caught[0].message)
-        assert module._FitLoop._load_combined_loader_states is print
-    """)
 
 
 class Stream(torch.utils.data.IterableDataset):

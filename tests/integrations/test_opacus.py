@@ -68,16 +68,14 @@ def test_training_with_split_batches_ends_with_the_same_weights():
     assert_same(ours, train(forked_loader))
 
 
-def test_a_loader_that_was_built_before_the_import_warns():
+def test_a_loader_that_was_built_before_the_import_stays_on_threads():
     script = """
-        import warnings, threadloader
+        import threadloader
         loader = threadloader.DataLoader([(1, 2)] * 4, num_workers=1)
         from opacus.data_loader import DPDataLoader
-        with warnings.catch_warnings(record=True) as said:
-            DPDataLoader.from_data_loader(loader)
-        print(*(each.message for each in said))
+        print(isinstance(DPDataLoader.from_data_loader(loader), threadloader.DataLoader))
     """
-    assert "Import opacus before you build the loader" in run_script(script)
+    assert run_script(script).strip() == "True"
 
 
 class SplitRun:

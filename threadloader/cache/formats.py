@@ -4,23 +4,21 @@ Pillow's own `load` always runs, since it also reads metadata, sets palettes and
 Only the decoder is replaced.
 """
 
-import importlib
 import io
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ImageFile
 
 from ..images import pending
-from ..images.hooks.diverting import add_shortcut
+from ..images.hooks.diverting import shortcuts
 from ..images.hooks.files import DEPTHS, load_by_pillow
 from ..images.image import DeferredImage
 from ..images.local import DECODED, deferring, local
-from ..isolation.patching import once
+from ..patching import Loss, When, patch
 from .cache import Cache
 from .pixels import OpenedFile
 
@@ -51,7 +49,7 @@ class _NoDecoder:
 
 def load(cache: Cache, file: Any, decode: _Load) -> Any:
     """Stands for `decode(file)` of a file that has tiles."""
-    opened = _opened(file) if file.format in TILED_FORMATS else None
+    opened = _opened(file) if file.format in TILED_FORMATS and register_decoder.is_applied else None
     if opened and (entry := opened.find(cache)):
         opened.count_hit()
         return _load_from(file, entry.data)
@@ -149,11 +147,19 @@ def _load_frame(file: Any) -> Any:
         file._decoder = decoder
 
 
-@once
-def hook_formats() -> None:
-    """Installs these hooks, and imports the plugins, as Pillow would at first need."""
-    Image.register_decoder(_NO_DECODER, _NoDecoder)  # type: ignore[arg-type]
-    add_shortcut(importlib.import_module("PIL.TiffImagePlugin").TiffImageFile.load, _load_tiff)
-    for plugin, kind, _ in FRAMED_FORMATS.values():
-        with suppress(ImportError):  # an older Pillow has no AVIF
-            add_shortcut(getattr(importlib.import_module(f"PIL.{plugin}"), kind).load, _load_frame)
+@patch("PIL.Image", When.CACHE, ["DECODERS"], needs=["register_decoder"], loss=Loss.SPEED)
+def register_decoder(module: Any) -> None:
+    """A decoder that does nothing lets Pillow's `load` run around cached pixels."""
+    module.register_decoder(_NO_DECODER, _NoDecoder)
+
+
+_WHY = "Cached pixels stand in for its decoder."
+shortcuts(
+    "PIL.TiffImagePlugin",
+    {"TiffImageFile.load": _load_tiff},
+    _WHY,
+    needs=["TiffImageFile.load:use_load_libtiff"],
+    when=When.CACHE,
+)
+for _plugin, _kind, _ in FRAMED_FORMATS.values():
+    shortcuts(f"PIL.{_plugin}", {f"{_kind}.load": _load_frame}, _WHY, when=When.CACHE)

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsspec.core import OpenFile
 
-from .marks import mark_of
+from ..cache.marks import mark_of
 
 _MOST_LINKS = 40  # in one path
 _BLOCK_BYTES = 256 << 10  # a remote file's read-ahead, which is wasted on samples in random order

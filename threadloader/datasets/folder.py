@@ -7,13 +7,13 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ..cache.files import read_through_cache
+from ..cache.remote import download
 from ..images import decoding, pending
 from ..images.local import local
 from ..images.opening import open_image
 from .listing import EXTENSIONS, LocalTree, RemoteTree, images_under
 from .samples import Sample, Samples
 from .storage import Storage, is_url
-from .versions import download
 
 _MOST_CLASSES_NAMED = 10
 

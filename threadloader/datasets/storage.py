@@ -7,6 +7,8 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -190,11 +192,16 @@ def _behind_caches(files: Any) -> Any:
 def _download(files: Any, path: str) -> bytes:
     if type(files) is SimpleCacheFileSystem and not files.compression:
         return _through_simple_cache(files, path)
-    if type(files).__name__ == "S3FileSystem":
-        from .s3 import reader_for  # it needs s3fs, which is optional
+    if type(files).__name__ == "S3FileSystem" and _has_obstore():
+        from .s3 import reader_for  # it needs the s3 extra
 
         files = reader_for(files)
     return files.cat_file(path)
+
+
+@cache
+def _has_obstore() -> bool:
+    return find_spec("obstore") is not None
 
 
 def _through_simple_cache(cache: Any, path: str) -> bytes:

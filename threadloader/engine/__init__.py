@@ -1,1 +1,1 @@
-"""When work runs: the threads, the bounded window, order, shutdown, pacing and statistics."""
+"""Running an epoch: the iterator, prefetching, the threads, pacing and statistics."""

@@ -15,12 +15,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import count
 from queue import Empty, SimpleQueue
 from time import monotonic, process_time
 
-from ..isolation.gate import Crew, Interrupted, register_fork_hooks
+from ..isolation.gate import Crew, Interrupted
+from ..patching import When, activate, patch
 from . import shutdown
 from .interrupts import run_uninterrupted
 from .jobs import Job, Worker
@@ -213,8 +213,8 @@ class Pool:
             run_uninterrupted(self._start_missing_threads)
 
     def _start_missing_threads(self) -> None:
-        _pools_to_stop_at_exit().add(self)
-        register_fork_hooks()
+        activate(When.THREADS)
+        _pools.add(self)
         with self._lock:
             for number in range(len(self.workers)):
                 if number not in self._serving and not self.stopped:
@@ -314,10 +314,11 @@ class InlinePool(Pool):
         return False
 
 
-@cache
-def _pools_to_stop_at_exit() -> weakref.WeakSet[Pool]:
+@patch("atexit", When.THREADS, [], without="a worker could abort the exit")
+def _stop_at_exit(_: object) -> None:
+    """A hook stops the workers. If one is then inside a long call into C, on Linux before Python
+    3.14 it replaces C++'s terminate handler, so that the thread sleeps and aborts nothing."""
     atexit.register(_stop_all)
-    return _pools
 
 
 def _stop_all() -> None:

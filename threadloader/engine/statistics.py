@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from ..cache.sizes import format_size
@@ -98,6 +99,18 @@ class Counters:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     skipped: dict[str, Skipped] = field(default_factory=dict)
     images: Counter[tuple[str, str]] = field(default_factory=Counter)  # of the latest epoch alone
+    _wait_started = _wait_ended = 0.0
+
+    def start_wait(self, is_first: bool = False) -> None:
+        """Call when the loop enters iter() or next(). Time between epochs does not count."""
+        self._wait_started = perf_counter()
+        self._wait_ended = self._wait_started if is_first else self._wait_ended
+
+    def end_wait(self) -> None:
+        now = perf_counter()
+        self.seconds += now - self._wait_ended
+        self.waited += now - self._wait_started
+        self._wait_ended = now
 
     def add_batch(self, job: Job, size: int, stages: Mapping[str, float], inline: bool) -> None:
         self.batches += size > 0

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from ..batches.staging import Staging
-from ..cache.formats import hook_formats
 from ..images import hooks, kernel
 from ..images.local import DECODE_SECONDS, RAN, SAMPLES, SECONDS, caching, local, reporting
 from .records import Epoch, Failure, Loaded, Request
@@ -44,8 +43,7 @@ class Fetcher:
     ) -> Loaded:
         """Runs the dataset's own code for `count` samples, with the kernel doing Pillow's work."""
         settings, defers, progress = self.settings, self.route.defers_images, kernel.progress()
-        if cache := self.epoch.cache if defers else None:
-            hook_formats()
+        cache = self.epoch.cache if defers else None
         before, outer = progress[:], local.empty
         has_rows = count and settings.batched and settings.collate_fn is default_collate
         try:

@@ -10,8 +10,8 @@ from PIL import Image
 from ..cache.batches import Decoded, cached_sources
 from ..cache.cache import Cache
 from ..cache.files import DISK, Files
+from ..cache.remote import RemoteFiles
 from ..datasets.storage import Storage
-from ..datasets.versions import RemoteFiles
 from ..images import decoding, kernel, pending, probes
 from ..images.image import DeferredImage
 from ..images.kernel import Progress

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..isolation.kinds import is_instance
 from ..isolation.snapshot import Snapshot
-from ..snapshots import is_stateful
+from ..order.stateful import is_stateful
 
 _MODULE = "datasets.iterable_dataset"
 

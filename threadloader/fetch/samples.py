@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from ..batches.staging import Staging
-from ..engine.profiling import profiled
 from .base import Fetcher, Work
+from .profiling import profiled
 from .recognition import is_unmodified
 from .records import Failure, Loaded, Request
 from .worker import Worker

@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any
 
 from ..batches.staging import Staging
-from ..engine.profiling import profiled
 from ..isolation.generators import set_global_states, set_state, state_of
-from ..snapshots import fingerprint, is_stateful, snapshot_of
+from ..order.stateful import fingerprint, is_stateful, snapshot_of
 from .base import Fetcher, Work
 from .epoch_counters import restore_counters
 from .hugging_face import buffering_streams, forget_loaded_state, in_saved_epoch, load_state
+from .profiling import profiled
 from .records import Epoch, Failure, Loaded, Request
 from .worker import Worker
 

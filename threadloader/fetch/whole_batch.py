@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import default_collate
 
 from ..batches.staging import Staging
-from ..engine.profiling import profiled
 from ..images import hooks, kernel
 from ..images.kernel import Progress
 from ..images.local import caching, reporting
@@ -20,6 +19,7 @@ from .base import Work
 from .catalog import Catalog
 from .files import Opened, open_files
 from .image_batch import ImageBatch
+from .profiling import profiled
 from .recognition import Kind, Known
 from .records import Epoch, Loaded, Request
 from .route import Route, obstacle_among

@@ -10,11 +10,11 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from ..batches.staging import Staging, collate_into
-from ..engine.profiling import profiled
 from ..images.rows import Rows
 from ..isolation.gate import Interrupted, IsolationError, Refusal
 from ..isolation.scope import Scope
 from ..isolation.streams import derive_seed
+from .profiling import profiled
 from .records import Epoch
 
 
@@ -27,7 +27,7 @@ class Worker:
         self._sample_start, self.fastest_sample = -math.inf, math.inf  # seconds, in this batch
         self._stopping = self.failure_raised = self._initialised = False
         self.activity: Callable[[], str] = lambda: "starting"  # for errors and timeouts
-        self._failure: BaseException | None = None  # of its start; every later part raises it
+        self._failure: BaseException | None = None  # of its start; every later batch raises it
         self._opened: object = None  # from `Fetcher.open`; kept here to be dropped on this thread
 
     @property

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from ..isolation.current import current
-from ..isolation.random_patches import patch_random_functions
 from ..isolation.streams import Streams
+from ..patching import PatchError, When, activate
 from ..transforms.base import Step
 from ..transforms.operations import Size
 from . import pending
@@ -114,7 +114,10 @@ def _passes_trials(plan: Plan, steps: Sequence[Step], mode: str, size: Size | No
     if plan.stages == () and not plan.eraser:  # a table is made by the steps themselves
         return True
     if key not in _verdicts:
-        patch_random_functions()  # so that a trial leaves no trace
+        try:
+            activate(When.DRAWS)  # so that a trial leaves no trace
+        except PatchError:
+            return False
         side = min(int(max(263, *np.ravel(getattr(leaves[0], "size", None) or 0))), 2000)
         with deferring(False), reporting():
             image = noise(mode, *size or (side + 38, side))

@@ -18,7 +18,6 @@ from .draws import KernelDraws
 from .image import DeferredImage
 from .local import local
 from .opening import open_image
-from .plan import Plan
 from .planning import Fidelity, describe, make_plan, split
 from .recognise import flatten
 
@@ -31,12 +30,6 @@ class Fused(Transform):
         self._options = options
         plan = partial(make_plan, size=None, fidelity=Fidelity.TOLERANT)
         self._runs = split([*flatten(transform)], "RGB", plan)
-
-    @property
-    def _plan(self) -> Plan | None:
-        """The one plan that does all of it to an RGB PIL image, if there is one."""
-        is_whole = len(self._runs) == 1 and not self._options.exif_orientation
-        return self._runs[0].plan if is_whole else None
 
     def __call__(self, image: Any, *others: Any) -> Any:
         if not others and not isinstance(image, tuple | list | Mapping):

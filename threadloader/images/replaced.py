@@ -20,6 +20,14 @@ _PILLOW = {
     ImageOps: ["autocontrast", "equalize", "expand", "invert", "posterize", "solarize"],
     JpegImagePlugin: ["jpeg_factory", "JpegImageFile._open", "JpegImageFile.load_read"],
 }
+
+
+def _exists(module: Any, name: str) -> bool:
+    owner, _, last = name.rpartition(".")
+    return hasattr(getattr(module, owner, None) if owner else module, last)
+
+
+_PILLOW = {module: [x for x in names if _exists(module, x)] for module, names in _PILLOW.items()}
 _PILLOW_GETTERS = [(module, attrgetter(*names)) for module, names in _PILLOW.items()]
 _TORCHVISION = [
     f"torchvision.transforms.{name}"

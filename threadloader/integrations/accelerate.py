@@ -6,102 +6,137 @@ Each acts only on a loader of ours, and leaves the work to Accelerate's own code
 import copy
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..epochs.agreement import may_be_a_look
-from ..epochs.control import EpochControl, SeedRanks
-from ..epochs.sampler import samplers_in
-from ..epochs.sharding import ShardSampler
-from ..epochs.state import automatic_resume
+from ..engine.history import EpochControl
 from ..isolation.kinds import is_instance
-from ..isolation.patching import divert, once
+from ..loader import DataLoader
+from ..order.agreement import may_be_a_look
+from ..order.progress import SeedRanks
+from ..order.sampler import samplers_in
+from ..order.sharding import ShardSampler
+from ..order.state import automatic_resume
+from ..patching import Loss, When, divert, patch
 from ..settings import Settings
-from .base import ControlledLoader, options_and_control
-from .names import has_names
+from .takeover import options_and_control
 
-_MODULE = "accelerate.data_loader"
+_MODULE, _MAIN = "accelerate.data_loader", "accelerate.accelerator"
 
-Loader = ControlledLoader[Any]
+Loader = DataLoader[Any]
 Original = Callable[..., Any]  # calls Accelerate's own function; keywords replace its arguments
 Arguments = dict[str, Any]  # the arguments that it was given, by name
 
-_ADAPTER = ("DataLoaderAdapter.__init__:base_dataloader", "DataLoaderAdapter._update_state_dict")
-_SHARDING = ("get_sampler", "SeedableRandomSampler", "BatchSamplerShard", "IterableDatasetShard")
+_FORKS = "it rebuilds the loader as torch's own, which forks and has none of our options"
 
 
-class AccelerateHook:
-    """Applies the patches late, for a loader that was built before Accelerate was imported."""
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Applies the patches when it is read.
-
-        `Accelerator.prepare` reads this just before it rebuilds a loader, and calls no hook.
-        """
-        patch_accelerate()
-        prepare = getattr(sys.modules.get(_MODULE), "prepare_data_loader", None)
-        is_unpatched = prepare is not None and not hasattr(prepare, "__wrapped__")
-        if is_unpatched and isinstance(getattr(self, "sampler", None), ShardSampler):
-            raise RuntimeError(
-                "this version of Accelerate would divide a loader with shard=True again. Use 0.34 "
-                "or later, or do not pass the loader to prepare()."
-            )
-        return False
+def _warns(*names: str, without: str, needs: Sequence[str] = (), module: str = _MODULE) -> Any:
+    return patch(module, When.LOADER, names, needs=needs, loss=Loss.FEATURE, without=without)
 
 
-def patch_accelerate() -> None:
-    """Applies the patches, if Accelerate has been imported."""
-    if _MODULE in sys.modules:
-        _apply_patches()
+@patch(
+    _MODULE,
+    When.LOADER,
+    [],
+    needs=[
+        *("DataLoaderAdapter.__init__:base_dataloader", "DataLoaderAdapter._update_state_dict"),
+        *("get_sampler", "SeedableRandomSampler", "BatchSamplerShard", "IterableDatasetShard"),
+    ],
+    loss=Loss.FEATURE,
+    without=f"{_FORKS}. One with seed= or shard=True is refused",
+)
+def _can_put_back(_: Any) -> None:
+    """The loader inside Accelerate's adapter is replaced by ours. With `seed=`, the generator that
+    Accelerate gives a sampler is removed, and a seedable sampler is given its own early."""
 
 
-@once
-def _apply_patches() -> None:
-    module = sys.modules[_MODULE]
-    forks = "it rebuilds the loader as torch's own, which forks and has none of our options"
-    if not has_names(module, ["prepare_data_loader", *_ADAPTER, *_SHARDING], forks):
-        return  # the other patches would never meet a loader of ours
+@_warns("prepare_data_loader", without=_FORKS)
+def _keep_our_loader(module: Any) -> None:
+    """It rebuilds any loader as torch's or torchdata's."""
     _wrap(module.prepare_data_loader, _prepare)
-    names = ["skip_first_batches", "SkipBatchSampler", "BatchSamplerShard.__init__:batch_sampler"]
-    if has_names(module, names, f"when it skips batches, {forks}"):
-        _wrap(module.skip_first_batches, _skip_first_batches)
-    for kind in ("DataLoaderShard", "DataLoaderDispatcher"):
-        names = [f"{kind}.set_epoch", f"{kind}.__init__:iteration"]
-        if has_names(module, names, "set_epoch() does not select the epoch of seed="):
-            _wrap(getattr(module, kind).set_epoch, _set_epoch)
-    names = ["DataLoaderDispatcher._fetch_batches", "DataLoaderAdapter.state_dict:dl_state_dict"]
-    if has_names(module, names, "with dispatch_batches, a state counts batches too early"):
-        _wrap_method(module.DataLoaderDispatcher, "_fetch_batches", _fetch_batches)
-    if has_names(module, ["DataLoaderAdapter.load_state_dict"], "strict= cannot be passed"):
-        _wrap_method(module.DataLoaderAdapter, "load_state_dict", _load_state_dict)
-    package = sys.modules["accelerate"]
-    if has_names(package, ["Accelerator.load_state"], "it refuses a state that does not fit"):
-        _wrap_method(package.Accelerator, "load_state", _load_state)
-    if has_names(package, ["Accelerator.gather_for_metrics"], "it needs batches of one size"):
-        _wrap_method(package.Accelerator, "gather_for_metrics", _gather_for_metrics)
 
 
-def _wrap_method(kind: type, name: str, patch: Callable[..., Any]) -> None:
-    """Makes a method call `patch`, with the original before its own arguments."""
+@_warns(
+    "skip_first_batches",
+    needs=["SkipBatchSampler", "BatchSamplerShard.__init__:batch_sampler"],
+    without=_FORKS,
+)
+def _keep_our_loader_when_skipping(module: Any) -> None:
+    """It rebuilds any loader as torch's or torchdata's."""
+    _wrap(module.skip_first_batches, _skip_first_batches)
+
+
+@patch(
+    _MODULE,
+    When.LOADER,
+    ["DataLoaderShard.set_epoch", "DataLoaderDispatcher.set_epoch"],
+    needs=["DataLoaderShard.__init__:iteration", "DataLoaderDispatcher.__init__:iteration"],
+    without="set_epoch() would not select the epoch",
+    matters_to=lambda settings: settings.seeded or settings.shard,
+)
+def _follow_set_epoch(module: Any) -> None:
+    """`seed=` follows the epoch that you set."""
+    _wrap(module.DataLoaderShard.set_epoch, _set_epoch)
+    _wrap(module.DataLoaderDispatcher.set_epoch, _set_epoch)
+
+
+@patch(
+    _MODULE,
+    When.LOADER,
+    ["DataLoaderDispatcher._fetch_batches"],
+    needs=["DataLoaderAdapter.state_dict:dl_state_dict"],
+    without="a stream's state would count batches too early",
+    matters_to=lambda settings: settings.iterable and _can_put_back.is_applied,
+)
+def _leave_out_read_ahead(module: Any) -> None:
+    """It reads a batch ahead for each rank, which the state must not count."""
+    _wrap_method(module.DataLoaderDispatcher, "_fetch_batches", _fetch_batches)
+
+
+@_warns("DataLoaderAdapter.load_state_dict", without="strict= cannot be passed")
+def _pass_strict_on(module: Any) -> None:
+    """It passes `strict=` on."""
+    _wrap_method(module.DataLoaderAdapter, "load_state_dict", _load_state_dict)
+
+
+@_warns("Accelerator.load_state", without="a state that does not fit is refused", module=_MAIN)
+def _resume_leniently(module: Any) -> None:
+    """It implies `strict=False`."""
+    _wrap_method(module.Accelerator, "load_state", _load_state)
+
+
+@patch(
+    _MAIN,
+    When.LOADER,
+    ["Accelerator.gather_for_metrics"],
+    without="it would cut off the wrong samples",
+    matters_to=lambda settings: settings.shard or settings.on_error == "skip",
+)
+def _gather_uneven_batches(module: Any) -> None:
+    """Under `shard=True` and `on_error="skip"`, batches differ in size."""
+    _wrap_method(module.Accelerator, "gather_for_metrics", _gather_for_metrics)
+
+
+def _wrap_method(kind: type, name: str, action: Callable[..., Any]) -> None:
+    """Makes a method call `action`, with the original before its own arguments."""
     method = getattr(kind, name)
-    divert(method, lambda: partial(patch, inspect.unwrap(method)))
+    divert(method, lambda: partial(action, inspect.unwrap(method)))
 
 
-def _wrap(function: Any, patch: Callable[[Original, Loader, Arguments], Any]) -> None:
-    """Makes `function` call `patch` if its first argument is, or holds, a loader of ours."""
+def _wrap(function: Any, action: Callable[[Original, Loader, Arguments], Any]) -> None:
+    """Makes `function` call `action` if its first argument is, or holds, a loader of ours."""
     signature = inspect.signature(function)
 
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         loader = _loader_in(next(iter(arguments.values())))
-        if not isinstance(loader, ControlledLoader):
+        if not isinstance(loader, DataLoader):
             return inspect.unwrap(function)(*args, **kwargs)
-        return patch(partial(inspect.unwrap(function), **arguments), loader, arguments)
+        return action(partial(inspect.unwrap(function), **arguments), loader, arguments)
 
     divert(function, lambda: dispatch)
 
@@ -127,6 +162,10 @@ def _put_back(prepared: Any, loader: Loader) -> Any:
 
 def _prepare(run: Original, source: Loader, arguments: Arguments) -> Any:
     settings, history = Settings.of(source), source._epoch_control.history
+    if _can_put_back.problem:
+        if settings.seeded or settings.shard:
+            _can_put_back.require()
+        return run()
     if may_be_a_look(settings, history):  # the other ranks may not have counted it
         history.undo_last_pass()
     prepare = _prepare_sharded if settings.shard else _prepare_plain
@@ -239,7 +278,7 @@ def _skip_first_batches(run: Original, source: Loader, arguments: Arguments) -> 
 def _set_epoch(run: Original, loader: Loader, arguments: Arguments) -> Any:
     # The adapter also calls it itself, with a count that a `break` leaves standing.
     if arguments["epoch"] != arguments["self"].iteration:
-        loader._epoch_control.set_next_epoch(arguments["epoch"])
+        loader._epoch_control.history.set_next_epoch(arguments["epoch"])
     run()
     if isinstance(loader.sampler, ShardSampler):
         loader.sampler.epoch_was_set = False
@@ -252,7 +291,7 @@ def _fetch_batches(original: Original, dispatcher: Any, *args: Any, **kwargs: An
     """
     loader = _loader_in(dispatcher)
     _refuse_to_dispatch_with_skip(dispatcher, loader)  # under install(), prepare() came too early
-    if not isinstance(loader, ControlledLoader):
+    if not isinstance(loader, DataLoader):
         return original(dispatcher, *args, **kwargs)
     state = loader.state_dict()
     fetched = original(dispatcher, *args, **kwargs)
@@ -262,7 +301,7 @@ def _fetch_batches(original: Original, dispatcher: Any, *args: Any, **kwargs: An
 
 def _load_state_dict(original: Original, adapter: Any, state_dict: Any, **options: Any) -> None:
     """Accelerate's `load_state_dict`, with our `strict=` passed on."""
-    if options and isinstance(loader := _loader_in(adapter), ControlledLoader):
+    if options and isinstance(loader := _loader_in(adapter), DataLoader):
         loader.load_state_dict(state_dict, **options)
     else:
         original(adapter, state_dict, **options)

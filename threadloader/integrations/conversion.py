@@ -1,5 +1,6 @@
 """convert(): a copy of a loader that other code built, on threads."""
 
+from functools import cache
 from typing import Any, TypeVar, overload
 
 from torch.utils.data import DataLoader as TorchLoader
@@ -7,9 +8,6 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..isolation.kinds import instance_dict, is_instance, package_of, slots_of
 from ..loader import DataLoader
-from .accelerate import patch_accelerate
-from .opacus import patch_opacus
-from .subclasses import threaded_subclass
 
 T = TypeVar("T")
 
@@ -33,8 +31,6 @@ def convert(loader: Any) -> Any:
             "loader must be a torch DataLoader or an object that holds one, "
             f"got {type(loader).__qualname__}"
         )
-    patch_accelerate()
-    patch_opacus()
     return converted
 
 
@@ -85,7 +81,7 @@ def _convert_loader(loader: TorchLoader[Any]) -> DataLoader[Any]:
             raise ValueError("loader holds a state of torchdata's, which ours cannot resume from")
         return DataLoader._copy_of(loader, {})
     _require_torchs_iterator(kind)
-    ours = DataLoader if kind is TorchLoader else threaded_subclass(kind, DataLoader)
+    ours = DataLoader if kind is TorchLoader else threaded_subclass(kind)
     twin: DataLoader[Any] = ours._copy_of(loader, {})
     for name, value in list(vars(twin).items()):
         if isinstance(value, _BaseDataLoaderIter):  # as timm's MultiEpochsDataLoader keeps one
@@ -101,3 +97,19 @@ def _require_torchs_iterator(kind: type) -> None:
                 f"loader cannot be converted: {each.__qualname__}._get_iterator does not go "
                 "through super(), so it starts workers of its own. install() reaches LitData's."
             )
+
+
+@cache
+def threaded_subclass(kind: Any) -> Any:
+    """Puts our loader between the subclass `kind` and torch's, where its super() calls arrive."""
+
+    class Threaded(kind, DataLoader):
+        def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+            return _new_threaded, (kind,), self.__getstate__()
+
+    Threaded.__name__, Threaded.__qualname__ = kind.__name__, kind.__qualname__
+    return Threaded
+
+
+def _new_threaded(kind: type) -> Any:
+    return DataLoader.__new__(threaded_subclass(kind))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ..epochs.iterator import ThreadIterator
+from ..engine.iterator import ThreadIterator
 from ..isolation.kinds import is_instance
 from .takeover import LoaderView, Takeover
 

@@ -14,15 +14,13 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDat
 
 from ..batches.delivery import check_device
 from ..engine.cores import automatic_workers
-from ..epochs.iterator import ThreadIterator
+from ..engine.iterator import ThreadIterator
 from ..isolation.kinds import package_of
-from ..isolation.patching import once
+from ..order.sampler import adapted
+from ..patching import When, activate, patch
 from ..settings import Options, Settings, length_of
 from . import fastai, litdata, torchdata
-from .accelerate import patch_accelerate, seed_ranks_of
-from .lightning import patch_lightning
-from .opacus import signalling
-from .report import Report
+from .accelerate import seed_ranks_of
 from .takeover import ATTRIBUTE, LoaderView, Takeover
 
 _EPOCHS_APART = 1_000_000
@@ -47,7 +45,8 @@ def install(
 class Installation:
     """The arguments of one install(), and its choice of an iterator for each loader."""
 
-    def __init__(self, workers: Any, options: dict[str, Any], report: Report | None = None) -> None:
+    def __init__(self, workers: Any, options: dict[str, Any], report: Any = None) -> None:
+        """`report` is given a loader, its settings and its history, as its iterator starts."""
         if not (workers in (None, "auto") or type(workers) is int and workers >= 0):
             raise ValueError(f'num_workers must be an int from 0 up or "auto", got {workers!r}')
         checked = replace(Options(**options), device=check_device(options.get("device")))
@@ -65,7 +64,7 @@ class Installation:
             return ThreadIterator(loader, takeover.control, partial(_view, takeover))
 
         get_iterator.installation = self  # type: ignore[attr-defined]
-        _intercept_iterators()
+        activate(When.INSTALL)
         undo = ExitStack()
         for kind, name, replacement in (
             (TorchLoader, "_get_iterator", get_iterator),
@@ -100,8 +99,7 @@ class Installation:
             if self._options or self._report:  # otherwise nothing need outlast an epoch
                 vars(loader)[ATTRIBUTE] = takeover
         if self._options.get("on_error") == "skip":
-            patch_accelerate()
-            patch_lightning()
+            activate(When.LOADER)  # frameworks must hear of the skipped samples
         return takeover
 
     def _first_epoch_of(self, loader: Any) -> int:
@@ -123,22 +121,26 @@ class Installation:
                 _warn_of_processes(iterator, loader)
             elif self._report:
                 owner = loader.viewed if isinstance(loader, LoaderView) else loader
-                self._report.add(owner, Settings.of(loader), iterator._history)
+                self._report(owner, Settings.of(loader), iterator._history)
             start(iterator, loader)
 
         return start_and_watch
 
 
 def _view(takeover: Takeover, loader: Any) -> Any:
-    return takeover.view(loader, _index_sampler=signalling(loader._index_sampler))
+    return takeover.view(loader, _index_sampler=adapted(loader._index_sampler))
 
 
-@once
-def _intercept_iterators() -> None:
-    """Lets the current installation answer when a library makes an iterator itself.
-
-    It stays in place, and does nothing without one: Python cannot take a `__new__` back.
-    """
+@patch(
+    "torch.utils.data.dataloader",
+    When.INSTALL,
+    ["DataLoader._get_iterator", "_BaseDataLoaderIter.__init__", "_BaseDataLoaderIter.__new__"],
+    without="loaders would start processes",
+)
+def _intercept_iterators(_: Any) -> None:
+    """torch starts its processes in the first. The second warns of a subclass that starts its own.
+    Both are put back when a `with` block ends. The third stays, and does nothing outside one: it
+    answers when fastai, LitData or torchdata makes an iterator itself."""
 
     def new(kind: type, *args: Any, **_: Any) -> Any:
         installation = getattr(TorchLoader._get_iterator, "installation", None)

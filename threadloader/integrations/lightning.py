@@ -1,23 +1,21 @@
 """Keeps Lightning's counts, checkpoints, metrics and predictions in step with a loader."""
 
 import math
-import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, wraps
-from types import ModuleType
+from functools import wraps
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
-from ..epochs.history import History
-from ..epochs.iterator import DeferredEpoch
-from ..epochs.state import automatic_resume
-from ..isolation.patching import divert
+from ..engine.history import History
+from ..engine.iterator import DeferredEpoch
+from ..loader import DataLoader
+from ..order.state import automatic_resume
+from ..patching import Loss, When, divert, patch
 from ..settings import Settings
-from .base import ControlledLoader, options_and_control
-from .names import has_names
+from .takeover import options_and_control
 
 _ATTRIBUTES = (
     "_combined_loader",
@@ -26,7 +24,6 @@ _ATTRIBUTES = (
     "epoch_loop",
 )
 _NAMES = (
-    "_FitLoop._load_combined_loader_states",
     "_FitLoop.restarting",
     *(f"_FitLoop.__init__:{name}" for name in _ATTRIBUTES),
     "_TrainingEpochLoop.__init__:batch_progress",
@@ -43,25 +40,28 @@ _FETCHER_NAMES = (
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
-def patch_lightning() -> None:
-    """Patches each Lightning package that has been imported, once."""
-    for package in _PACKAGES:
-        for name, patch in _PATCHES.items():
-            if module := sys.modules.get(f"{package}.{name}"):
-                patch(module)
+def _in_both(module: str, changes: Sequence[str], **declaration: Any) -> Any:
+    """Declares a patch for Lightning under each of its names."""
+
+    def declare(apply: Callable[[Any], None]) -> None:
+        for package in _PACKAGES:
+            patch(f"{package}.{module}", When.LOADER, changes, **declaration)(apply)
+
+    return declare
 
 
-@cache
-def _patch_resuming(module: ModuleType) -> None:
-    """Lightning loads a loader's state only inside an epoch.
-
-    So a run that resumes between epochs, and a loader that is reloaded, would repeat the first
-    epoch's draws. It also ends an epoch by its own count of batches, which another batch size or
-    other ranks make wrong.
-    """
-    if has_names(module, _NAMES, "a resumed fit may repeat an epoch's draws, or refuse its state"):
-        loop = module._FitLoop
-        loop._load_combined_loader_states = _patched(loop._load_combined_loader_states)
+@_in_both(
+    "loops.fit_loop",
+    ["_FitLoop._load_combined_loader_states"],
+    needs=_NAMES,
+    without="a resumed fit could repeat an epoch's draws",
+    matters_to=lambda settings: settings.seeded or settings.shard,
+)
+def _patch_resuming(module: Any) -> None:
+    """It ignores a state that was saved between epochs, cannot pass `strict=False`, and ends an
+    epoch by its own count of batches, which another batch size or other ranks make wrong."""
+    loop = module._FitLoop
+    loop._load_combined_loader_states = _patched(loop._load_combined_loader_states)
 
 
 def _patched(load: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -71,7 +71,7 @@ def _patched(load: Callable[[Any], None]) -> Callable[[Any], None]:
             return load(loop)
         states, loaders = loop._combined_loader_states_to_load, loop._combined_loader.flattened
         stateful = [each for each in loaders if hasattr(each, "load_state_dict")]
-        all_ours = stateful and all(isinstance(each, ControlledLoader) for each in stateful)
+        all_ours = stateful and all(isinstance(each, DataLoader) for each in stateful)
         if all_ours and loop.restarting and len(states) not in (0, len(stateful)):
             warnings.warn(
                 "The checkpoint has another number of loaders; ignoring their states.", stacklevel=1
@@ -90,34 +90,35 @@ def _patched(load: Callable[[Any], None]) -> Callable[[Any], None]:
 def _count_epochs(loop: Any, states: dict[int, Any]) -> None:
     epoch = loop.epoch_progress.current.processed
     for loader in loop._combined_loader.flattened:
-        if isinstance(loader, ControlledLoader):
-            settings, control = Settings.of(loader), loader._epoch_control
+        if isinstance(loader, DataLoader):
+            settings, history = Settings.of(loader), loader._epoch_control.history
             if settings.seeded or settings.shard:
                 begun = states.get(id(loader), {}).get("epochs_begun", 0)
-                control.set_next_epoch(max(epoch, begun), forward_only=True)
+                history.set_next_epoch(max(epoch, begun), forward_only=True)
                 # Its next iter() comes before it sets the sampler's epoch, and may come twice.
-                control.starts_late = epoch > 0
+                history.starts_late = epoch > 0
 
 
-def _count_batches(loop: Any, loader: ControlledLoader[Any]) -> None:
+def _count_batches(loop: Any, loader: DataLoader[Any]) -> None:
     """Sets Lightning's count within the epoch to the loader's, if that has changed."""
-    progress, control = loop.epoch_loop.batch_progress, loader._epoch_control
-    saved, (limit,) = control.history.saved, loop._combined_loader.limits
+    progress, history = loop.epoch_loop.batch_progress, loader._epoch_control.history
+    saved, (limit,) = history.saved, loop._combined_loader.limits
     count = limit if progress.is_last_batch else min(saved.delivered if saved else 0, limit - 1)
-    if control.refitted and progress.current.ready and math.isfinite(count):
+    if history.refitted and progress.current.ready and math.isfinite(count):
         shift = count - progress.current.ready
         for name, value in list(vars(progress.current).items()):
             setattr(progress.current, name, value + shift)
 
 
-@cache
-def _patch_read_ahead(module: ModuleType) -> None:
-    """Without a length, Lightning holds one batch back, which a state must not count.
-
-    It takes that batch in iter() already, and drops it if it calls iter() again.
-    """
-    if not has_names(module, _FETCHER_NAMES, "a fit that resumes a stream leaves out one batch"):
-        return
+@_in_both(
+    "loops.fetchers",
+    ["_DataFetcher.__next__", "_PrefetchDataFetcher.__iter__", "_PrefetchDataFetcher.__next__"],
+    needs=_FETCHER_NAMES,
+    without="a fit that resumes a stream would leave out one batch",
+    matters_to=lambda settings: settings.iterable,
+)
+def _patch_read_ahead(module: Any) -> None:
+    """They hold one batch of a stream back, which the state must not count."""
     base, kind = module._DataFetcher, module._PrefetchDataFetcher
     fetch, start, hand_on = base.__next__, kind.__iter__, kind.__next__
 
@@ -152,9 +153,9 @@ def _patch_read_ahead(module: ModuleType) -> None:
     kind.__iter__, kind.__next__ = start_unless_deferred, fill_and_hand_on
 
 
-def _ours_in(fetcher: Any) -> list[ControlledLoader[Any]]:
+def _ours_in(fetcher: Any) -> list[DataLoader[Any]]:
     loaders = fetcher.combined_loader.flattened
-    return [each for each in loaders if isinstance(each, ControlledLoader)]
+    return [each for each in loaders if isinstance(each, DataLoader)]
 
 
 def _histories_read_ahead_by(fetcher: Any) -> list[History]:
@@ -162,12 +163,15 @@ def _histories_read_ahead_by(fetcher: Any) -> list[History]:
     return [each._epoch_control.history for each in _ours_in(fetcher)] if reads_ahead else []
 
 
-@cache
-def _patch_means(module: ModuleType) -> None:
-    """Lightning averages the ranks' counts of samples as integers, and so rounds them down."""
-    names = ["_ResultMetric.compute:cumulated_batch_size"]
-    if not has_names(module, names, "a mean is too high if the ranks have had unequal shares"):
-        return
+@_in_both(
+    "trainer.connectors.logger_connector.result",
+    ["_ResultMetric.compute"],
+    needs=["_ResultMetric.compute:cumulated_batch_size"],
+    without="a mean would be too high where ranks have had unequal shares",
+    matters_to=lambda settings: settings.shard or settings.on_error == "skip",
+)
+def _patch_means(module: Any) -> None:
+    """It averages the ranks' counts of samples as integers. The fix holds for every loader."""
     compute = module._ResultMetric.compute
 
     @wraps(compute)
@@ -183,12 +187,15 @@ def _patch_means(module: ModuleType) -> None:
     module._ResultMetric.compute = compute_exactly
 
 
-@cache
-def _patch_predictions(module: ModuleType) -> None:
-    """Lightning labels predictions with the sampler's indices, whatever became of them."""
-    names = ["_PredictionLoop._store_data_for_prediction_writer:_combined_loader"]
-    if not has_names(module, names, 'batch_indices are wrong under on_error="skip"'):
-        return
+@_in_both(
+    "loops.prediction_loop",
+    ["_PredictionLoop._store_data_for_prediction_writer"],
+    needs=["_PredictionLoop._store_data_for_prediction_writer:_combined_loader"],
+    without="batch_indices would be wrong",
+    matters_to=lambda settings: settings.on_error == "skip",
+)
+def _patch_predictions(module: Any) -> None:
+    """It labels a batch with the indices of skipped samples too."""
     store = module._PredictionLoop._store_data_for_prediction_writer
 
     @wraps(store)
@@ -205,27 +212,9 @@ def _patch_predictions(module: ModuleType) -> None:
     module._PredictionLoop._store_data_for_prediction_writer = store_delivered
 
 
-_PATCHES = {
-    "loops.fit_loop": _patch_resuming,
-    "loops.fetchers": _patch_read_ahead,
-    "loops.prediction_loop": _patch_predictions,
-    "trainer.connectors.logger_connector.result": _patch_means,
-}
-
-
-def keep_cache_under_lightning() -> None:
-    """Hands a cache on to the loader that Lightning rebuilds, or asks its module for again."""
-    for package in _PACKAGES:
-        if module := sys.modules.get(f"{package}.trainer.connectors.data_connector"):
-            _patch_rebuilding(module)
-
-
-@cache
-def _patch_rebuilding(module: ModuleType) -> None:
-    if not has_names(
-        module, ["_process_dataloader"], "a rebuilt loader starts with an empty cache"
-    ):
-        return
+@_in_both("trainer.connectors.data_connector", ["_process_dataloader"], loss=Loss.SPEED)
+def _patch_rebuilding(module: Any) -> None:
+    """The loader that it rebuilds or reloads takes over the cache."""
 
     def process(trainer: Any, function: Any, stage: Any, dataloader: Any) -> Any:
         result = original(trainer, function, stage, dataloader)
@@ -240,7 +229,7 @@ def _patch_rebuilding(module: ModuleType) -> None:
 
 
 def _bound_of(loader: Any) -> int | None:
-    return Settings.of(loader).cache if isinstance(loader, ControlledLoader) else None
+    return Settings.of(loader).cache if isinstance(loader, DataLoader) else None
 
 
 def _predecessor(trainer: Any, stage: Any, loader: Any) -> Any:

@@ -4,8 +4,8 @@ import copy
 from functools import partial
 from typing import Any
 
-from ..epochs.iterator import ThreadIterator
-from ..epochs.position import Position
+from ..engine.iterator import ThreadIterator
+from ..order.position import Position
 from .takeover import Takeover
 
 ITERATOR = "litdata", "_StreamingMultiProcessingDataLoaderIter"

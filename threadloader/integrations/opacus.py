@@ -5,70 +5,52 @@ They also keep the optimiser's steps with the batches under its BatchMemoryManag
 
 import copy
 import inspect
-import pkgutil
-import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader as TorchLoader
 
-from ..epochs.order import Delivered
 from ..isolation.kinds import is_instance
-from ..isolation.patching import divert, once
-from .base import ControlledLoader
-from .subclasses import threaded_subclass
+from ..loader import DataLoader
+from ..order.order import Delivered
+from ..patching import Loss, When, divert, patch
+from .conversion import threaded_subclass
 
 _MANAGER = "opacus.utils.batch_memory_manager"
-# Each takes `data_loader`, and returns a new one.
-_REBUILDERS = (
-    "opacus.data_loader:DPDataLoader.from_data_loader",
-    "opacus.data_loader:switch_generator",
-    f"{_MANAGER}:wrap_data_loader",
+_FORKS = "Opacus returns a loader that forks and has none of our options"
+
+
+@patch(
+    "opacus.data_loader",
+    When.LOADER,
+    ["DPDataLoader.from_data_loader", "switch_generator"],
+    loss=Loss.FEATURE,
+    without=_FORKS,
 )
-_REMEDY = "or pass the loader that Opacus returns to threadloader.convert()"
-
-_patched: set[str] = set()  # the names of the functions
-
-
-class OpacusHook:
-    """Warns when Opacus rebuilds a loader in a way that no patch covers.
-
-    Every such rebuilding reads `multiprocessing_context`, which is how it is noticed.
-    """
-
-    @property
-    def multiprocessing_context(self) -> Any:
-        caller = sys._getframe(1)
-        by_opacus = str(caller.f_globals.get("__name__")).startswith("opacus.")
-        if by_opacus and caller.f_code.co_name not in _patched:
-            warnings.warn(
-                "Opacus is rebuilding this loader as torch's, with worker processes and without "
-                f"threadloader's options. Import opacus before you build the loader, {_REMEDY}.",
-                stacklevel=2,
-            )
-        return TorchLoader.multiprocessing_context.fget(self)  # type: ignore[attr-defined]
-
-    @multiprocessing_context.setter
-    def multiprocessing_context(self, context: Any) -> None:
-        TorchLoader.multiprocessing_context.fset(self, context)  # type: ignore[attr-defined]
+def _keep_our_loader(module: Any) -> None:
+    """They rebuild any loader as torch's."""
+    _wrap(module.DPDataLoader.from_data_loader.__func__)
+    _wrap(module.switch_generator)
 
 
-def patch_opacus() -> None:
-    """Applies the patches, if Opacus has been imported."""
-    if "opacus" in sys.modules:
-        _apply_patches()
+@patch(_MANAGER, When.LOADER, ["wrap_data_loader"], loss=Loss.FEATURE, without=_FORKS)
+def _keep_our_loader_when_splitting(module: Any) -> None:
+    """It rebuilds any loader as torch's."""
+    _wrap(module.wrap_data_loader)
 
 
-@once
-def _apply_patches() -> None:
-    for name in _REBUILDERS:
-        try:
-            found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):  # in another version; the hook then warns
-            continue
-        _wrap(getattr(found, "__func__", found))
-        _patched.add(found.__name__)
+@patch(
+    _MANAGER,
+    When.LOADER | When.INSTALL,
+    ["BatchSplittingSampler"],
+    needs=["BatchSplittingSampler.__iter__:signal_skip_step"],
+    without="the optimiser could step at the wrong batches",
+    matters_to=lambda settings: _is_splitting(settings.index_sampler),
+)
+def _signal_on_delivery(module: Any) -> None:
+    """Under our iterator it tells the optimiser to step when a batch arrives, and not when it is
+    drawn. Signals that a broken-off loop has left are dropped."""
+    module.BatchSplittingSampler._adapt_for_threadloader = lambda self: _SignallingSampler(self)
 
 
 def _wrap(function: Any) -> None:
@@ -77,24 +59,19 @@ def _wrap(function: Any) -> None:
     def rebuild(*args: Any, **kwargs: Any) -> Any:
         rebuilt = inspect.unwrap(function)(*args, **kwargs)
         source = signature.bind(*args, **kwargs).arguments.get("data_loader")
-        if not isinstance(source, ControlledLoader):
+        if not isinstance(source, DataLoader):
             return rebuilt
         plain = source._with_arguments_of(rebuilt)
         if _is_splitting(rebuilt.batch_sampler):  # made anew for each epoch, so the source counts
             plain._epoch_control = source._epoch_control
         if type(rebuilt) in (TorchLoader, type(plain)):  # ours may stand under torch's name
             return plain
-        kinds: Any = type(rebuilt), type(plain)
-        loader = object.__new__(threaded_subclass(*kinds))
+        kind: Any = type(rebuilt)
+        loader = DataLoader.__new__(threaded_subclass(kind))
         vars(loader).update(vars(plain))
         return loader
 
     divert(function, lambda: rebuild)
-
-
-def signalling(sampler: Any) -> Any:
-    """Returns the sampler, or for BatchMemoryManager's one that signals on delivery."""
-    return _SignallingSampler(sampler) if _is_splitting(sampler) else sampler
 
 
 def _is_splitting(sampler: Any) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ..epochs.control import EpochControl
+from ..engine.history import EpochControl
+from ..loader import DataLoader
+from ..settings import Options, Settings
 
 ATTRIBUTE = "_threadloader_takeover"
 _PREFETCH_FACTOR = 2  # torch's default
@@ -51,3 +53,11 @@ class LoaderView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.viewed, name)
+
+
+def options_and_control(loader: Any) -> tuple[Options, EpochControl] | tuple[None, None]:
+    """Returns those of a loader of ours, or of one that install() has given options."""
+    if issubclass(type(loader), DataLoader):
+        return Settings.of(loader), loader._epoch_control
+    takeover = Takeover.of(loader)
+    return (Options(**takeover.options), takeover.control) if takeover else (None, None)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ..epochs import state
-from ..epochs.iterator import ThreadIterator
+from ..engine.iterator import ThreadIterator
+from ..order import state
+from ..order.stateful import is_stateful
 from ..settings import Settings
-from ..snapshots import is_stateful
 from .takeover import Takeover
 
 ITERATORS = (
@@ -35,7 +35,7 @@ class StatefulIterator(ThreadIterator):
     ) -> None:
         self._settings = Settings.of(takeover.view(loader))
         if saved is not None:
-            state.load(self._settings, takeover.control, saved, strict=True)
+            state.load(self._settings, takeover.control.history, saved, strict=True)
         super().__init__(loader, takeover.control, takeover.view)
         # Without a position, the next epoch has begun already.
         self._finished = bool(saved and saved.get(_FINISHED) and self.resumed_at_end)

@@ -12,10 +12,10 @@ import types
 from functools import lru_cache
 from typing import Any
 
+from ..patching.diverting import diverted
 from . import kinds
 from .current import current
 from .kinds import MISSING
-from .patching import diverted
 
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, kinds.CACHE)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from ..patching.diverting import proxy_for
 from . import kinds
 from .kinds import ATOMS
 from .loans import Loan
 from .memory import Arena, Memory
-from .patching import proxy_for
 from .states import State
 
 _SWEEP_OBJECTS = 1024  # copies of records from which the unchanged ones are dropped

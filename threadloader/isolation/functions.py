@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from ..patching.diverting import rebind_in_function
 from . import kinds
 from .kinds import MISSING
 from .libraries import is_exempt
-from .patching import rebind_in_function
 from .states import Budget, Immutable, Part, Rebuilt, State
 
 

@@ -19,9 +19,9 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple, NoReturn
 
+from ..patching import When, patch
 from . import thread_locals
 from .current import current
-from .patching import once
 
 _FORK_SECONDS = 2.0  # for which a fork waits for a sample
 _FORK_IMPORT_SECONDS = 30.0  # an import holds its lock throughout, and does end
@@ -373,8 +373,9 @@ def _a_worker_is_importing() -> bool:
     return any(frame.f_code.co_name == "_find_and_load" for stack in stacks for frame, _ in stack)
 
 
-@once
-def register_fork_hooks() -> None:
+@patch("os", When.THREADS, [], without="a forked child could hang")
+def _register_fork_hooks(_: Any) -> None:
+    """Fork hooks pause the workers between samples, since a child inherits every lock as it is."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child

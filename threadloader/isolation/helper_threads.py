@@ -5,12 +5,13 @@ import threading
 from functools import partial
 from typing import Any
 
+from ..patching import When, divert, patch
 from .current import current
-from .patching import divert, once
 
 
-@once
-def patch_thread_start() -> None:
+@patch("threading", When.WORKERS, ["Thread.start"], without="it would use the loop's state")
+def _divert_thread_start(_: Any) -> None:
+    """A thread that a worker starts inherits its variables, info and generators."""
     start: Any = inspect.unwrap(threading.Thread.start)
 
     def start_as_helper(thread: Any) -> None:

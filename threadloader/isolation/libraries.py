@@ -89,8 +89,8 @@ _SHARED = (
     *("torch.device", "torch.dtype", "torch.layout", "torch.memory_format", "torch.Size"),
     *("torch._C", "torch._dynamo", "torch._ops", "torch.cuda", "torch.distributed", "torch.jit"),
     *("torch.optim", "torch.storage", "torch.utils.tensorboard", "transformers.trainer"),
-    *("threadloader.cache", "threadloader.engine", "threadloader.epochs"),
-    "threadloader.isolation",
+    *("threadloader.cache", "threadloader.engine", "threadloader.order"),
+    *("threadloader.isolation", "threadloader.patching"),
 )
 
 _LISTED = frozenset({"threadloader", *_MACHINERY, *(name for row in THREAD_SAFE for name in row)})

@@ -1,6 +1,5 @@
 """Patches for libraries that keep state for the whole process: OpenCV, SciPy, LMDB and Tk."""
 
-import importlib.metadata
 import os
 import sys
 import threading
@@ -8,39 +7,30 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
+from ..patching import FunctionProxy, Loss, When, divert, patch, replace_everywhere
 from .current import current
-from .patching import FunctionProxy, divert, once, patch_lock, replace_everywhere
-from .random_patches import HIDDEN_GENERATOR, ThreadRandomState, disable_accelerator_seeding
+from .random_patches import HIDDEN_GENERATOR, ThreadRandomState
 from .torch_patches import on_workers
-from .transformers_patches import patch_masking_collator
 
 
-def patch_libraries() -> None:
-    """Patches those of the libraries that are in use by now."""
-    _patch_lmdb()
-    _patch_tkinter()
-    _patch_entry_points()
-    with patch_lock:
-        disable_accelerator_seeding()
-    for module, patch in _PATCHES.items():
-        if module in sys.modules:
-            patch()
-
-
-@once
-def _patch_opencv() -> None:
-    """Makes cv2.setNumThreads do nothing on a worker, where it would affect the whole program."""
-    cv2: Any = sys.modules["cv2"]
+@patch("cv2", When.WORKERS, ["setNumThreads"], loss=Loss.SPEED)
+def _divert_thread_count(cv2: Any) -> None:
+    """On a worker it does nothing, since OpenCV has one count for the whole process."""
     cv2.setNumThreads = FunctionProxy(cv2.setNumThreads, on_workers(lambda nthreads: None), "cv2")
 
 
-@once
-def _patch_scipy() -> None:
+@patch(
+    "scipy.stats",
+    When.DRAWS | When.WORKERS,
+    ["norm._random_state"],
+    without="workers would share one generator",
+)
+def _route_distributions(stats: Any) -> None:
+    """This and the other distributions hold numpy's hidden generator."""
     proxy = ThreadRandomState()
-    for distribution in list(vars(sys.modules["scipy.stats"]).values()):
+    for distribution in list(vars(stats).values()):
         names = getattr(distribution, "__dict__", None)
         if isinstance(names, dict) and names.get("_random_state") is HIDDEN_GENERATOR:
             names["_random_state"] = proxy
@@ -78,16 +68,16 @@ _lmdb_lock = threading.RLock()
 _environments: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-@once
-def _patch_lmdb() -> None:
-    """Makes workers share one environment for each path, which LMDB opens once in a process."""
-    if "lmdb" not in sys.modules and not find_spec("lmdb"):
-        return
-    try:
-        lmdb: Any = importlib.import_module("lmdb")  # now, since datasets often import it late
-        original = lmdb.Environment
-    except Exception:  # a broken installation is no concern of a program that does not use it
-        return
+@patch(
+    "lmdb",
+    When.WORKERS,
+    ["Environment", "open"],
+    loss=Loss.FEATURE,
+    without="a second worker cannot open a path",
+)
+def _share_environments(lmdb: Any) -> None:
+    """LMDB opens a path once in a process, so workers and the loop share one environment for it."""
+    original = lmdb.Environment
 
     def open_shared(path: Any, *args: Any, **kwargs: Any) -> _SharedEnvironment:
         with _lmdb_lock:
@@ -124,14 +114,9 @@ def _patch_lmdb() -> None:
 _for_main_thread: list[Callable[[], object]] = []
 
 
-@once
-def _patch_tkinter() -> None:
-    """Tcl aborts if an interpreter ends on another thread, as it does when a worker happens to
-    collect the loop's garbage. So its finalisers are left to the loop."""
-    try:
-        import tkinter  # now, since matplotlib imports it only at its first figure
-    except ImportError:
-        return
+@patch("tkinter", When.WORKERS, ["Tk", "Variable", "Image"], without="Tcl could abort the process")
+def _defer_finalisers(tkinter: Any) -> None:
+    """Their finalisers run on the main thread, also when a worker collects the loop's garbage."""
 
     def defer(kind: Any) -> None:
         finalise = vars(kind).get("__del__", lambda self: None)
@@ -154,20 +139,29 @@ def run_deferred_finalisers() -> None:
             _for_main_thread.pop()()
 
 
-@once
-def _patch_entry_points() -> None:
+@patch(
+    "importlib.metadata",
+    When.WORKERS,
+    ["EntryPoint.load"],
+    without="workers would share a plug-in's variables",
+)
+def _divert_entry_points(metadata: Any) -> None:
     """A plug-in that a worker loads is code like any other that it reaches."""
 
     def load_as_worker(entry: Any) -> Any:
         return current.program.substitutes.imports.run(partial(load, entry))
 
-    entry_point = importlib.metadata.EntryPoint
-    load = divert(entry_point.load, lambda: current.program and load_as_worker)
+    load = divert(metadata.EntryPoint.load, lambda: current.program and load_as_worker)
 
 
-@once
-def _patch_mock() -> None:
-    """`mock.patch` changes a library for the whole process, until the block ends."""
+@patch(
+    "unittest.mock",
+    When.WORKERS,
+    ["_patch.__enter__", "_patch_dict.__enter__"],
+    without="a sample's mock would reach the other workers",
+)
+def _mock_in_turns(mock: Any) -> None:
+    """`mock.patch` changes a library for the whole process, so workers then take turns."""
 
     def in_turns(function: Any) -> None:
         def enter(patch: Any) -> Any:
@@ -176,14 +170,5 @@ def _patch_mock() -> None:
 
         original = divert(function, lambda: current.ticket and enter)
 
-    mock = sys.modules["unittest.mock"]
     in_turns(mock._patch.__enter__)
     in_turns(mock._patch_dict.__enter__)
-
-
-_PATCHES: dict[str, Callable[[], None]] = {
-    "cv2": _patch_opencv,
-    "unittest.mock": _patch_mock,
-    "scipy.stats": _patch_scipy,
-    "transformers.data.data_collator": patch_masking_collator,
-}

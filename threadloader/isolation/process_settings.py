@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.fx
 
+from ..patching import FunctionProxy, When, divert, patch, replace_everywhere
 from .current import current
 from .gate import Setting, changing, one_fork_at_a_time
-from .patching import FunctionProxy, divert, once, replace_everywhere
 
 
 def _working_directory() -> str | None:
@@ -21,7 +21,9 @@ def _working_directory() -> str | None:
 
 
 DIRECTORY = Setting("the working directory", _working_directory, os.chdir)
-DTYPE = Setting("torch's default dtype", torch.get_default_dtype, torch._C._set_default_dtype)
+DTYPE = Setting(
+    "torch's default dtype", torch.get_default_dtype, lambda x: torch._C._set_default_dtype(x)
+)
 # While it traces, torch.fx replaces nn.Module's methods for every thread.
 TRACING = Setting("nn.Module, by tracing with torch.fx,", lambda: None, lambda _: None)
 
@@ -43,8 +45,10 @@ def _change(setting: Setting, setter: Callable[..., Any], /, *args: Any, **kwarg
     return setter(*args, **kwargs)
 
 
-@once
-def patch_directory() -> None:
+@patch("os", When.GATE, ["chdir"], without="samples would see the loop's directory")
+def _gate_the_directory(_: Any) -> None:
+    """It and `fchdir` change the whole process, and so pass the gate."""
+
     def proxy(setter: Any) -> FunctionProxy:
         return FunctionProxy(setter, lambda: partial(_change, DIRECTORY, setter), "os")
 
@@ -52,8 +56,10 @@ def patch_directory() -> None:
     replace_everywhere([(setter, proxy(setter)) for setter in setters])
 
 
-@once
-def patch_fork() -> None:
+@patch("os", When.WORKERS, [], without="a forked child could hang")
+def _gate_forks(_: Any) -> None:
+    """`fork` on a worker waits for any other fork."""
+
     def fork_on_worker() -> int:
         with one_fork_at_a_time():
             return fork()
@@ -63,8 +69,16 @@ def patch_fork() -> None:
         os.fork = FunctionProxy(fork, lambda: current.ticket and fork_on_worker, "os")
 
 
-@once
-def patch_torch_settings() -> None:
+@patch(
+    "torch",
+    When.WORKERS,
+    ["set_default_dtype", "set_default_tensor_type", "fx.Tracer.trace"],
+    needs=["_C._set_default_dtype"],
+    without="samples would see the loop's settings",
+)
+def _gate_torchs_settings(_: Any) -> None:
+    """They change the whole process, and so pass the gate."""
+
     def route(function: Any, setting: Setting) -> None:
         def change(*args: Any, **kwargs: Any) -> Any:
             if setting is DTYPE and args == (torch.get_default_dtype(),):

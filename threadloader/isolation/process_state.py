@@ -4,7 +4,6 @@ Python has one of each for the whole process. Context managers that swap them wo
 silence the training thread, and two that overlap would restore each other's values for good.
 """
 
-import asyncio
 import contextlib
 import os
 import subprocess
@@ -14,8 +13,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ..patching import When, divert, patch, set_module_property
 from .current import current
-from .patching import divert, once, set_module_property
 
 _STREAMS = ("stdout", "stderr")
 _WARNING_SETTINGS = ("filters", "showwarning", "_showwarnmsg_impl")
@@ -25,18 +24,6 @@ _lock = threading.RLock()
 
 def _on_workers(replacement: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:
     return lambda: None if current.overrides is None else replacement
-
-
-@once
-def patch_process_state() -> None:
-    redirect: Any = contextlib._RedirectStream
-    divert(redirect.__enter__, _on_workers(_enter_redirect))
-    divert(redirect.__exit__, _on_workers(_exit_redirect))
-    _patch_warnings()
-    _patch_environment()
-    policy = getattr(asyncio.events, "BaseDefaultEventLoopPolicy", None)
-    if policy:  # from Python 3.14 on, a process's main thread is not given a loop either
-        divert(policy.get_event_loop, _on_workers(_get_event_loop))
 
 
 def release_process_state(overrides: dict[Any, Any]) -> None:
@@ -97,6 +84,19 @@ def _redirect(overrides: dict[Any, Any], name: str, stream: Any) -> None:
             setattr(sys, name, routers[-1])
 
 
+@patch(
+    "contextlib",
+    When.WORKERS,
+    ["redirect_stdout", "redirect_stderr"],
+    needs=["_RedirectStream.__enter__:_old_targets"],
+    without="a worker would silence the loop",
+)
+def _divert_redirection(module: Any) -> None:
+    """While a worker redirects a stream, that is a proxy which routes by thread."""
+    divert(module._RedirectStream.__enter__, _on_workers(_enter_redirect))
+    divert(module._RedirectStream.__exit__, _on_workers(_exit_redirect))
+
+
 def _enter_redirect(manager: Any) -> Any:
     assert current.overrides is not None
     manager._old_targets.append(current.overrides.get(manager._stream, _NOT_REDIRECTED))
@@ -125,10 +125,17 @@ def own_stream(stream: Any) -> Any:
 # ---- Warning filters
 
 
-def _patch_warnings() -> None:
+@patch(
+    "warnings",
+    When.WORKERS,
+    ["catch_warnings", "_add_filter", "resetwarnings", "_showwarnmsg"],
+    needs=["_filters_mutated", "_showwarning_orig", "_showwarnmsg_impl"],
+    without="a worker would silence the loop",
+)
+def _divert_warnings(module: Any) -> None:
+    """A worker has its own filters and handlers."""
     if getattr(sys.flags, "context_aware_warnings", False):  # then Python does this itself
         return
-    module: Any = warnings
     enter = module.catch_warnings.__enter__
 
     def enter_on_worker(manager: Any) -> Any:
@@ -141,10 +148,11 @@ def _patch_warnings() -> None:
     divert(module._showwarnmsg, _on_workers(_show_warning))
 
 
-@once
 def _make_settings_per_worker() -> None:
-    for name in _WARNING_SETTINGS:
-        _make_per_worker(name)
+    with _lock:
+        if not hasattr(type(warnings), _WARNING_SETTINGS[-1]):
+            for name in _WARNING_SETTINGS:
+                _make_per_worker(name)
 
 
 def _make_per_worker(name: str) -> None:
@@ -200,7 +208,15 @@ def new_overrides() -> dict[Any, Any]:
     return {"environ": os.environ._data.copy()}  # type: ignore[attr-defined]
 
 
-def _patch_environment() -> None:
+@patch(
+    "os",
+    When.WORKERS,
+    ["environ", "subprocess.Popen"],
+    needs=["environ._data", "environ.encodekey"],
+    without="a worker would change the loop's environment",
+)
+def _divert_environment(_: Any) -> None:
+    """A worker has its own environment, which its subprocesses inherit."""
     kind: Any = type(os.environ)
     shared = os.environ._data  # type: ignore[attr-defined]
 
@@ -229,11 +245,16 @@ def _patch_environment() -> None:
 # ---- asyncio
 
 
-def _get_event_loop(policy: Any) -> Any:
-    """Returns the thread's event loop, and makes one on a worker that has none.
+@patch("asyncio", When.WORKERS, ["get_event_loop"], without="it would raise on a worker")
+def _divert_event_loop(module: Any) -> None:
+    """asyncio makes a loop on demand only for the main thread, which a forked worker is."""
+    policy = getattr(module.events, "BaseDefaultEventLoopPolicy", None)
+    if policy:  # from Python 3.14 on, the main thread is not given a loop either
+        divert(policy.get_event_loop, _on_workers(_get_event_loop))
 
-    asyncio makes a loop on demand for the main thread alone, which a forked worker is.
-    """
+
+def _get_event_loop(policy: Any) -> Any:
+    """Returns the thread's event loop, and makes one on a worker that has none."""
     assert current.overrides is not None
     is_worker = not hasattr(threading.current_thread(), "started_by_worker")
     if is_worker and policy._local._loop is None and not policy._local._set_called:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from ..patching import set_module_property
 from . import classes, kinds, libraries, sharing
 from .bytecode import globals_needed_early, names_in, with_hooks
 from .copying import Copier
@@ -24,7 +25,6 @@ from .libraries import home_of, is_exempt, is_listed
 from .loans import Loan
 from .memory import Memory
 from .namespaces import Namespace, module_view
-from .patching import set_module_property
 from .process_settings import set_on_worker
 from .process_state import assign_stream
 from .snapshot import Snapshot, has_variables

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..patching import FunctionProxy, When, divert, patch, replace_everywhere, set_module_property
 from .current import current
-from .patching import FunctionProxy, divert, once, replace_everywhere, set_module_property
-from .torch_random import route_torch_operators
 
-HIDDEN_GENERATOR = np.random.mtrand._rand
-_HIDDEN_RANDOM = (random._inst,)  # in a tuple, where its proxy does not replace it
+HIDDEN_GENERATOR: Any = getattr(np.random.mtrand, "_rand", None)
+_HIDDEN_RANDOM = (getattr(random, "_inst", None),)  # in a tuple, which no proxy enters
 _ACCELERATOR_SEEDING = (
     *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
 )
@@ -35,10 +34,19 @@ class ThreadRandom(random.Random):
         return getattr(current.streams.python if current.streams else _HIDDEN_RANDOM[0], name)
 
 
-@once
-def patch_random_functions() -> None:
-    route_torch_operators()
-    _divert_torch_seeding()
+_WHEN = When.DRAWS | When.WORKERS
+
+
+@patch(
+    "random",
+    _WHEN,
+    ["random", "_inst", "numpy.random.rand", "numpy.random.mtrand._rand"],
+    without="workers would share one generator",
+)
+def _route_functions(_: Any) -> None:
+    """These and all other functions of `random` and `numpy.random` are bound to one hidden
+    generator. Proxies take their place, also where a module, class or function had imported them.
+    A proxy compares, prints and pickles as the original."""
     replace_everywhere([*_python_proxies(), *_numpy_proxies()])
     # SciPy and scikit-learn fetch numpy's hidden generator from here.
     names, own = vars(np.random.mtrand), ThreadRandomState()
@@ -77,8 +85,14 @@ def _numpy_proxies() -> Iterator[tuple[Any, Any]]:
             yield function, _RandomFunction(function, "numpy.random", method)
 
 
-def _divert_torch_seeding() -> None:
-    """Makes torch's seeding functions reach the worker's generator, and not the model's."""
+@patch(
+    "torch",
+    _WHEN,
+    ["manual_seed", "seed", "initial_seed", "get_rng_state", "set_rng_state"],
+    without="a worker would seed the model's generator",
+)
+def _divert_torch_seeding(_: Any) -> None:
+    """They must reach the worker's generator."""
 
     def manual_seed(streams: Any, seed: int) -> torch.Generator:
         streams.seed_devices(int(seed))
@@ -103,11 +117,16 @@ def _divert_torch_seeding() -> None:
 _disabled: set[Any] = set()
 
 
-def disable_accelerator_seeding() -> None:
-    """Keeps a worker from seeding an accelerator's generator, which is the model's.
-
-    A backend is any `torch.<name>` with `is_available`, so a vendor's plug-in counts too.
-    """
+@patch(
+    "torch",
+    _WHEN,
+    ["cuda.manual_seed", "cuda.seed", "cuda.set_rng_state"],
+    without="a worker would seed the model's generator",
+    repeats=True,  # a vendor's plug-in may come later
+)
+def _divert_accelerator_seeding(_: Any) -> None:
+    """On a worker, `manual_seed` of this and every other backend seeds the worker's own generator,
+    and the others do nothing."""
     modules = [each for each in list(vars(torch).values()) if isinstance(each, types.ModuleType)]
     for backend in (each for each in modules if "is_available" in vars(each)):
         for name in _ACCELERATOR_SEEDING:

@@ -12,28 +12,23 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
+from ..patching import When, activate
 from . import sharing
 from .current import current
 from .gate import Crew, Ticket
 from .generators import set_state, state_of
 from .helper_threads import detach
-from .library_patches import patch_libraries
 from .process_settings import (
     DIRECTORY,
     DTYPE,
     TRACING,
-    patch_directory,
-    patch_fork,
-    patch_torch_settings,
 )
 from .process_state import new_overrides, own_warning_filters, release_process_state
 from .program import Program
-from .random_patches import patch_random_functions
 from .reseeding import Reseeder
 from .snapshot import Snapshot
 from .streams import Streams
 from .thread_count import set_own_thread_count
-from .torch_patches import patch_torch_for_workers
 
 ISOLATIONS = ("auto", "deep", "none")
 
@@ -135,8 +130,7 @@ class InlineScope(Scope):
         super().__init__(code)
         self._borrowed: Sequence[Any] = ()  # generators that the program goes on drawing from
         if seeded:
-            patch_random_functions()
-            patch_libraries()
+            activate(When.DRAWS)
         elif not isinstance(code.dataset, IterableDataset):  # whose replay needs their states
             return
         self._found = found = Snapshot(code._asdict(), variables=seeded, numbered=True)
@@ -280,11 +274,10 @@ def _collector_paused() -> Iterator[None]:
 
 
 def new_crew(runs_user_code: bool) -> Crew:
-    patch_directory()
+    activate(When.GATE)
     if not runs_user_code:
         return Crew([DIRECTORY])
-    patch_fork()
-    patch_torch_settings()
+    activate(When.WORKERS)
     return Crew([DIRECTORY, DTYPE, TRACING])
 
 
@@ -293,8 +286,6 @@ def isolated_scopes(
     code: UserCode, crew: Crew, count: int, base_seed: int, deep: bool, seeded: bool
 ) -> tuple[list[Scope], Snapshot]:
     """Returns a scope for each worker, seeded as torch's are, and the snapshot that they copy."""
-    patch_torch_for_workers()
-    patch_libraries()
     sharing.forget_unused()
     numbered = seeded or isinstance(code.dataset, IterableDataset)
     frozen_bytes = math.inf if deep else None

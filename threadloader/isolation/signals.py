@@ -3,8 +3,8 @@
 import signal
 from typing import Any
 
+from ..patching import When, divert, patch
 from .current import current
-from .patching import divert, once
 
 # A worker process gets these from outside, and never for the sake of a sample.
 _FROM_OUTSIDE = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGPIPE", "SIGCHLD", "SIGWINCH")
@@ -24,6 +24,8 @@ def _set_handler(signalnum: int, handler: Any) -> Any:
     return signal.getsignal(signalnum)
 
 
-@once
-def patch_signals() -> None:
+@patch("signal", When.WORKERS, ["signal"], without="setting a handler would raise")
+def _divert_handlers(_: Any) -> None:
+    """Python handles signals on the main thread alone. A worker's handler for one from outside is
+    accepted and never run, and one for a timer is an error."""
     divert(signal.signal, lambda: None if current.program is None else _set_handler)

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from ..patching.diverting import proxy_for, rebind_in_class
 from . import arrays, classes, kinds, sharing
 from .bytecode import names_in
 from .capture import is_shared, state_of
@@ -23,7 +24,6 @@ from .functions import Cell, Function
 from .generators import is_generator
 from .kinds import ATOMS
 from .libraries import is_exempt, is_installed, is_listed
-from .patching import proxy_for, rebind_in_class
 from .paths import ObjectPath, format_path
 from .random_patches import HIDDEN_GENERATOR
 from .states import Budget, Long, State, is_heavy

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,11 @@ from .lazy import is_lazy, shuffle_lazily
 # A key that torch reserves for random generators and does not use itself. Threads that switch it
 # on reach our kernels in torch_random.py; no other thread and no other operator pays for it.
 DISPATCH_KEY_NAME = "CustomRNGKeyId"
-DISPATCH_KEY: Any = torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
+
+
+@cache
+def dispatch_key() -> Any:
+    return torch._C._parse_dispatch_key(DISPATCH_KEY_NAME)
 
 
 def _own_references() -> int:
@@ -132,11 +137,11 @@ class Streams:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Makes the calling thread draw from these generators."""
+        """Makes the calling thread draw from these generators. It needs the patches for draws."""
         before, current.streams = current.streams, self
-        torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, True)
+        torch._C._dispatch_tls_set_dispatch_key_included(dispatch_key(), True)
         try:
             yield
         finally:
             current.streams = before
-            torch._C._dispatch_tls_set_dispatch_key_included(DISPATCH_KEY, before is not None)
+            torch._C._dispatch_tls_set_dispatch_key_included(dispatch_key(), before is not None)

@@ -1,12 +1,11 @@
 """Gives transformers' seeded masking collator a generator for each worker, as processes have."""
 
-import sys
 import weakref
 from typing import Any
 
+from ..patching import When, patch
 from .current import current
 from .generators import reseed
-from .patching import once
 
 
 class _GeneratorPerWorker:
@@ -34,8 +33,15 @@ class _GeneratorPerWorker:
         self._made.setdefault(current.streams, {})[id(collator)] = collator, generator
 
 
-@once
-def patch_masking_collator() -> None:
-    collator = sys.modules["transformers.data.data_collator"].DataCollatorForLanguageModeling
+@patch(
+    "transformers.data.data_collator",
+    When.WORKERS,
+    [],
+    without="all workers would draw the same masks",
+)
+def _give_collators_a_generator_each(module: Any) -> None:
+    """`DataCollatorForLanguageModeling` with a seed tells workers apart by their process. Its
+    `generator` becomes one for each worker."""
+    collator: Any = getattr(module, "DataCollatorForLanguageModeling", None)
     if hasattr(collator, "create_rng"):  # which came with its seed argument
         collator.generator = _GeneratorPerWorker()

@@ -56,7 +56,7 @@ def test_under_the_run_command(tmp_path):
         "print(*DataLoader(Samples(1, opens_pending), None, num_workers=1))\n"
     )
     command = ["run", str(tmp_path / "train.py")]
-    source = f"import tests; from threadloader.cli import main; main({command})"
+    source = f"import tests; from threadloader.tools.cli import main; main({command})"
     assert run_script(source).split() == ["True"]
 
 

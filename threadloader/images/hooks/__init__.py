@@ -1,21 +1,16 @@
 """What workers change in Pillow and torchvision, to give any dataset the kernel's speed."""
 
-import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...isolation.patching import once
-from ...transforms.base import Compose
+from ...patching import When, activate
 from .. import kernel, pending, probes
 from ..local import deferring, local
 from ..replaced import replaced_function
-from .diverting import add_shortcut
-from .pillow import hook_pillow
-from .timm import hook_timm
-from .torchvision import hook_folders, hook_v1, hook_v2, run_compose
+from . import enhancers, files, pillow, timm, torchvision  # noqa: F401  They declare the patches.
 
 _NO_IMAGES = (torch.Tensor, str, int, float, bytes, np.generic, type(None))
 
@@ -26,23 +21,8 @@ def deferred_images(is_wanted: bool = True) -> AbstractContextManager[None]:
         kernel.warn_if_missing()
     if not is_wanted or kernel.MISSING or replaced_function() or not probes.is_exact("pending"):
         return deferring(False)
-    hook_pillow()
-    _hook_our_compose()
-    # By a name that each defines, since another worker may be importing it right now.
-    if hasattr(sys.modules.get("torchvision.transforms"), "Compose"):
-        hook_v1()
-        if hasattr(sys.modules.get("torchvision.transforms.v2"), "Compose"):
-            hook_v2()
-    if hasattr(sys.modules.get("torchvision.datasets.folder"), "ImageFolder"):
-        hook_folders()
-    if hasattr(sys.modules.get("timm.data.auto_augment"), "rand_augment_transform"):
-        hook_timm()
-    return deferring(True)
-
-
-@once
-def _hook_our_compose() -> None:
-    add_shortcut(Compose.__call__, run_compose)
+    activate(When.IMAGES | When.CACHE if local.cache else When.IMAGES)
+    return deferring(files.defer_loading.is_applied)
 
 
 def finish(result: Any) -> None:

@@ -1,10 +1,11 @@
 """Puts a shortcut in front of a library's function, on threads that defer."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
-from ...isolation.patching import replace_code
+from ...patching import Loss, When, patch, replace_code
 from ..local import local
 from ..replaced import is_replacement
 
@@ -24,3 +25,20 @@ def add_shortcut(function: Any, shortcut: Callable[..., Any]) -> None:
         function = inspect.unwrap(function)
         original = replace_code(function, _BODY, _local=local, _shortcut=shortcut, _none=NONE)
         function._torchdynamo_inline = original  # torch.compile traces this instead
+
+
+def shortcuts(
+    module: str,
+    by_name: Mapping[str, Callable[..., Any]],
+    why: str,
+    needs: Sequence[str] = (),
+    when: When = When.IMAGES,
+) -> None:
+    """Declares a patch that only adds shortcuts, for functions of these names."""
+
+    def apply(found: Any) -> None:
+        for name, shortcut in by_name.items():
+            add_shortcut(attrgetter(name)(found), shortcut)
+
+    apply.__doc__ = why
+    patch(module, when, [*by_name], needs=needs, loss=Loss.SPEED)(apply)

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image
 
+from ...patching import Loss, When, patch
 from ..image import DeferredImage
 from ..local import deferring
 from ..pending import MODES, derive, has_transparency, info_of, pixels_of
@@ -61,8 +62,16 @@ class _DegenerateOnDemand:
         return enhancer.degenerate
 
 
-def hook_enhancers() -> None:
-    ImageEnhance._Enhance.degenerate = _DegenerateOnDemand()  # type: ignore[assignment]
-    add_shortcut(ImageEnhance._Enhance.enhance, _enhance)
+@patch(
+    "PIL.ImageEnhance",
+    When.IMAGES,
+    ["Brightness", "Color", "Contrast", "Sharpness"],
+    needs=["_Enhance.enhance:degenerate"],
+    loss=Loss.SPEED,
+)
+def _defer_enhancing(module: Any) -> None:
+    """Enhancing is deferred. The kernel needs no `degenerate` image, so that is made on demand."""
+    module._Enhance.degenerate = _DegenerateOnDemand()
+    add_shortcut(module._Enhance.enhance, _enhance)
     for kind, code in ENHANCERS.items():
         add_shortcut(kind.__init__, partial(_start, code))

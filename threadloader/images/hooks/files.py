@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
+from ...patching import Loss, When, patch
 from .. import kernel, pending, probes
 from ..image import DeferredImage
 from ..local import DECODE_SECONDS, DECODED, PIXEL_BYTES, deferring, local
@@ -167,7 +168,17 @@ def _load_with_pillow(file: Any, data: bytes) -> Any:
             stream.close()
 
 
-def hook_files() -> None:
+@patch(
+    "PIL.Image",
+    When.IMAGES,
+    ["open", "Image.load", "PIL.ImageFile.ImageFile.load", "PIL.JpegImagePlugin.JpegImageFile"],
+    needs=["Image._new", "core.map_buffer", "PIL.ImageFile.ImageFile.__init__:decoderconfig"],
+    loss=Loss.SPEED,
+)
+def defer_loading(_: Any) -> None:
+    """A file is read and checked, and left undecoded. The classes get descriptors that make the
+    pixels and parse the header when anything asks for them. An image that has them never does."""
+    pending.allow_pending_images()
     add_shortcut(Image.open, _open)
     add_shortcut(Image.Image.load, _load)
     add_shortcut(ImageFile.ImageFile.load, _load_file)

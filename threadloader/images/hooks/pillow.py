@@ -11,17 +11,14 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageFilter
 
-from ...isolation.patching import once
 from ...transforms.operations import Padding
 from .. import instructions, pending, probes
 from ..image import DeferredImage
 from ..pending import MODES, derive, has_transparency, info_of, pixels_of
 from ..program import MAX_BLUR_RADIUS, Opcode, encode
-from .diverting import add_shortcut
-from .enhancers import hook_enhancers
-from .files import hook_files
+from .diverting import shortcuts
 
 _WHOLE = frozenset({int, np.int64, np.int32, Image.Resampling, Image.Transpose, Image.Transform})
 _REAL = _WHOLE | {float, np.float64, np.float32}
@@ -247,29 +244,32 @@ def _equalize(image: Any = None, *more: Any, **others: Any) -> Image.Image | Non
     return derive(info_of(image), pixels.equalize()) if pixels else None
 
 
-@once
-def hook_pillow() -> None:
-    pending.allow_pending_images()
-    shortcuts: dict[Any, Callable[..., Any]] = {
-        Image.fromarray: _fromarray,
-        Image.Image.copy: pending.copy,
-        Image.Image.convert: _convert,
-        Image.Image.crop: _crop,
-        Image.Image.transpose: _transpose,
-        Image.Image.resize: _resize,
-        Image.Image.point: _point,
-        Image.Image.filter: _filter,
-        Image.Image.transform: _transform,
-        Image.Image.tobytes: _tobytes,
-        Image.Image.getexif: _getexif,
-        ImageOps.solarize: _solarize,
-        ImageOps.invert: _invert,
-        ImageOps.posterize: _posterize,
-        ImageOps.expand: _expand,
-        ImageOps.autocontrast: _autocontrast,
-        ImageOps.equalize: _equalize,
-    }
-    hook_files()
-    hook_enhancers()
-    for function, shortcut in shortcuts.items():
-        add_shortcut(function, shortcut)
+_IN_IMAGE: dict[str, Callable[..., Any]] = {
+    "fromarray": _fromarray,
+    "Image.copy": pending.copy,
+    "Image.convert": _convert,
+    "Image.crop": _crop,
+    "Image.transpose": _transpose,
+    "Image.resize": _resize,
+    "Image.point": _point,
+    "Image.filter": _filter,
+    "Image.transform": _transform,
+    "Image.tobytes": _tobytes,
+}
+_IN_IMAGE_OPS: dict[str, Callable[..., Any]] = {
+    "solarize": _solarize,
+    "invert": _invert,
+    "posterize": _posterize,
+    "expand": _expand,
+    "autocontrast": _autocontrast,
+    "equalize": _equalize,
+}
+
+shortcuts("PIL.Image", _IN_IMAGE, "They add to a deferred image's operations.")
+shortcuts("PIL.ImageOps", _IN_IMAGE_OPS, "They add to a deferred image's operations.")
+shortcuts(
+    "PIL.Image",
+    {"Image.getexif": _getexif},
+    "It needs no parser for a file that has no tags.",
+    needs=["Image.getexif:_exif", "Image.getexif:_loaded"],
+)

@@ -1,13 +1,12 @@
 """A shortcut for timm's RandAugment, which spends longer on choosing operations than on them."""
 
-import sys
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ...isolation.current import current
-from ...isolation.patching import once
+from ...patching import Loss, When, patch
 from .diverting import NONE, add_shortcut
 
 
@@ -29,8 +28,9 @@ def _chooses_one_by_one() -> bool:
     return [*first.choice(15, 99), first.rand()] == [*map(second.randint, [15] * 99), second.rand()]
 
 
-@once
-def hook_timm() -> None:
-    call = sys.modules["timm.data.auto_augment"].RandAugment.__call__
+@patch("timm.data.auto_augment", When.IMAGES, ["RandAugment.__call__"], loss=Loss.SPEED)
+def _choose_one_by_one(module: Any) -> None:
+    """It makes the same draws without `numpy.random.choice`, which is slow."""
+    call = module.RandAugment.__call__
     if call.__code__.co_names == ("np", "random", "choice", "ops", "num_layers", "choice_weights"):
         add_shortcut(call, _rand_augment)

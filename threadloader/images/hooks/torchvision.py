@@ -11,7 +11,6 @@ from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...isolation.current import current
-from ...isolation.patching import once
 from ...transforms.effects import kinds
 from .. import compose, probes
 from ..decoding import to_rgb_as_torchvision
@@ -22,7 +21,7 @@ from ..pending import derive, pixels_of
 from ..program import decode
 from ..recognise import is_conversion
 from ..replaced import is_replacement
-from .diverting import NONE, add_shortcut
+from .diverting import NONE, shortcuts
 from .files import open_at_once
 
 _FLOAT32 = np.dtype(np.float32)
@@ -189,21 +188,29 @@ def _pil_loader(path: Any = None, **others: Any) -> Image.Image | None:
         return to_rgb_as_torchvision(Image.open(file))
 
 
-@once
-def hook_folders() -> None:
-    add_shortcut(sys.modules["torchvision.datasets.folder"].pil_loader, _pil_loader)
+_PLANS = "Known steps run as a plan, which the kernel draws for and renders."
 
-
-@once
-def hook_v1() -> None:
-    add_shortcut(_module("transforms").Compose.__call__, run_compose)
-    add_shortcut(_module("functional").to_tensor, _to_tensor)
-    add_shortcut(_module("_functional_tensor").normalize, _normalize)
-    add_shortcut(_module("_functional_pil").adjust_hue, _adjust_hue)
-    add_shortcut(_module("_functional_pil").to_grayscale, _to_grayscale)
-
-
-@once
-def hook_v2() -> None:
-    add_shortcut(_module("v2").Compose.forward, _compose_v2)
-    add_shortcut(_module("v2").RandomResizedCrop.make_params, _crop_parameters)
+shortcuts("threadloader.transforms", {"Compose.__call__": run_compose}, _PLANS)
+shortcuts("torchvision.transforms", {"Compose.__call__": run_compose}, _PLANS)
+shortcuts("torchvision.transforms.v2", {"Compose.forward": _compose_v2}, _PLANS)
+shortcuts(
+    "torchvision.transforms.v2",
+    {"RandomResizedCrop.make_params": _crop_parameters},
+    "The kernel makes its draws, since each call to torch hands the GIL over.",
+)
+shortcuts(
+    "torchvision.transforms",
+    {"functional.to_tensor": _to_tensor, "_functional_tensor.normalize": _normalize},
+    "They write straight into the batch, or into recycled memory.",
+    needs=["torch._C._are_functorch_transforms_active"],
+)
+shortcuts(
+    "torchvision.transforms",
+    {"_functional_pil.adjust_hue": _adjust_hue, "_functional_pil.to_grayscale": _to_grayscale},
+    "They add to a deferred image's operations.",
+)
+shortcuts(
+    "torchvision.datasets.folder",
+    {"pil_loader": _pil_loader},
+    "It opens a file in one call, or from the cache, and warns of a 16-bit one that Pillow clips.",
+)

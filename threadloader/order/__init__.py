@@ -1,0 +1,1 @@
+"""What comes next in an epoch: samplers, shards, and the saved state."""
