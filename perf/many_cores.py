@@ -19,8 +19,9 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import threadloader
-from perf import pillow_datasets
 from perf.arguments import image_run_parser
+from perf.other_datasets import image_processor
+from perf.pillow_datasets import own_dataset, timm_training, two_views
 from perf.targets import Scorecard
 from threadloader.tools.bench.loaders import Repeat
 from threadloader.tools.bench.rounds import alternate, ratios
@@ -29,7 +30,7 @@ from threadloader.tools.bench.workload import folder_or_generated
 WORKERS, LAUNCHES, FORWARD_SHARE = 12, 400, 1 / 3
 THUMBNAIL, THUMBNAIL_SIDE = (32, 24), 16
 # With the least ratio for a GPU that could take three times what torch's workers give it.
-DATASETS = {"own_dataset": 2, "timm_training": 1.4, "two_views": 2}
+DATASETS = {own_dataset: 2, timm_training: 1.4, two_views: 2, image_processor: 2}
 LEAST_BESIDE_A_BUSY_GPU = 0.97
 
 
@@ -94,7 +95,7 @@ def samples_a_second(kind, dataset, gpu_rate: float, batch_size: int, seconds: f
 
 def main() -> int:
     parser = image_run_parser("perf.many_cores", __doc__)
-    parser.add_argument("--only", action="append", choices=DATASETS)
+    parser.add_argument("--only", action="append", choices=[make.__name__ for make in DATASETS])
     parser.add_argument("--seconds", type=float, default=2, help="of one timing")
     parser.add_argument("--rounds", type=int, default=3)
     parser.set_defaults(batch_size=128)
@@ -104,8 +105,9 @@ def main() -> int:
     torch.set_num_threads(1)
     with folder_or_generated(args.folder) as folder, tempfile.TemporaryDirectory() as scratch:
         thumbnails = shrink(folder, Path(scratch))
-        for name in args.only or DATASETS:
-            make = getattr(pillow_datasets, name)
+        for make in DATASETS:
+            if args.only and make.__name__ not in args.only:
+                continue
             full, small = make(folder, None), make(thumbnails, None, THUMBNAIL_SIDE)
             on_torch = cpu_seconds(theirs, full, 0)
             in_kernel = cpu_seconds(ours, full, 1) - cpu_seconds(ours, small, 1)
@@ -114,8 +116,12 @@ def main() -> int:
                 how = demand * WORKERS / on_torch, args.batch_size, args.seconds
                 runs = {kind: partial(samples_a_second, kind, sides[kind], *how) for kind in sides}
                 rates = [*alternate(runs, args.rounds).values()]
-                cells = [name, f"x{demand:g}", *(f"{median(each):,.0f}/s" for each in rates)]
-                least = DATASETS[name] if demand > 1 else LEAST_BESIDE_A_BUSY_GPU
+                cells = [
+                    make.__name__,
+                    f"x{demand:g}",
+                    *(f"{median(each):,.0f}/s" for each in rates),
+                ]
+                least = DATASETS[make] if demand > 1 else LEAST_BESIDE_A_BUSY_GPU
                 card.add(cells, ratios(*rates[::-1]), least)
     return card.finish()
 

@@ -1,4 +1,4 @@
-"""Time datasets written on Pillow beside torch's loader, and see that the batches are the same."""
+"""Time unedited datasets beside torch's loader, and see that the batches are the same."""
 
 import sys
 import tempfile
@@ -7,14 +7,15 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import threadloader
+from perf import other_datasets, pillow_datasets
 from perf.arguments import image_run_parser
-from perf.pillow_datasets import DATASETS
 from perf.targets import Scorecard, epoch_seconds
 from threadloader.tools.bench.rounds import alternate, ratios
 from threadloader.tools.bench.workload import folder_or_generated
+
+DATASETS = pillow_datasets.DATASETS | other_datasets.DATASETS
 
 
 def make_loader(kind, dataset, batch_size: int, workers: int):
@@ -30,11 +31,9 @@ def make_loader(kind, dataset, batch_size: int, workers: int):
 
 
 def count_same_samples(theirs, ours) -> int:
-    count = 0
     for expected, batch in zip(theirs, ours, strict=True):
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)
-        count += len(tree_leaves(batch)[0]) if ours.collate_fn is not list else len(batch)
-    return count
+    return ours.stats().samples
 
 
 def main() -> int:

@@ -165,3 +165,10 @@ def test_fine_tuning_verifies_learns_and_goes_on_from_saved_weights(
     first, *_, last = losses("--epochs=8", "--lr=0.003", "--save=trained")
     assert last < first * 0.7
     assert losses("--epochs=1", start_from, "trained")[0] < first * 0.7
+
+
+def test_hdf5_learns(capsys):
+    pytest.importorskip("h5py")
+    runpy.run_path(str(EXAMPLES / "hdf5.py"))["main"](["--epochs=3"])
+    first, _, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < first / 2

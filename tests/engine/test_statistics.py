@@ -1,5 +1,7 @@
 import hashlib
 import os
+import re
+import sys
 import time
 from collections import Counter
 
@@ -114,3 +116,31 @@ def test_stages_show_in_the_profiler(workers):
     assert {f"threadloader.{stage}" for stage in stages} <= {
         event.name for event in profile.events()
     }
+
+
+@pytest.mark.parametrize(
+    "batches, waited, cpu, workers, loss",
+    [
+        (500, 9, 10, 4, "waited 90%.*1.0 of 4 cores.*up to 4.0 times.*free-threaded"),
+        (500, 5, 10, 4, "up to 2.0 times"),
+        (500, 1, 10, 4, None),  # the loop hardly waits
+        (500, 9, 10, 1, None),
+        (500, 9, 39, 4, None),  # the cores are busy
+        (500, 9, 1, 4, None),  # it waits for storage
+        (50_000, 9, 10, 4, None),  # processes would be slower
+    ],
+)
+def test_the_loss_to_the_gil(batches, waited, cpu, workers, loss):
+    counters = Counters(batches, 0, 999, 10.0, waited, Times(10.0 * workers, cpu))
+    said = counters.loss_to_the_gil(workers, False, cpus=8)
+    assert re.search(loss, said) if loss else said is None
+
+
+@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="needs the GIL")
+def test_that_loss_is_said_once(monkeypatch):
+    monkeypatch.setattr("threadloader.engine.history.LOOK_SECONDS", 0)
+    monkeypatch.setattr(Counters, "loss_to_the_gil", lambda *_: "the loss")
+    loader = DataLoader(Samples(9), num_workers=2)
+    with pytest.warns(UserWarning, match="the loss") as said:
+        list(loader), list(loader)
+    assert [each.filename for each in said] == [__file__]

@@ -25,7 +25,7 @@ from threadloader.images.program import Opcode
 
 
 class Case(NamedTuple):
-    source: np.ndarray | bytes
+    source: np.ndarray | bytes | kernel.Scanlines
     program: list
     size: tuple[int, int]
     table: np.ndarray = IDENTITY_TABLE
@@ -43,11 +43,15 @@ class Case(NamedTuple):
         return out
 
     def for_driver(self):
-        program, source = assemble(self.program), bytes(self.source)
-        shape = (0, 0) if source is self.source else np.atleast_3d(self.source).shape[1:]
+        program, source, shape = assemble(self.program), self.source, (0, 0)
+        if is_png := type(source) is kernel.Scanlines:
+            source, *shape = source
+        elif type(source) is np.ndarray:
+            shape = np.atleast_3d(source).shape[1:]
+        source = bytes(source)
         head = len(program), len(source), *shape, *self.size, self.channels, self.channels_last
-        head += self.table.itemsize, self.table is IDENTITY_TABLE, self.reduced_decode
-        return struct.pack("11i", *head) + program + self.table.tobytes() + source
+        head += self.table.itemsize, self.table is IDENTITY_TABLE, self.reduced_decode, is_png
+        return struct.pack("12i", *head) + program + self.table.tobytes() + source
 
 
 def outputs(rng):
@@ -81,12 +85,16 @@ def pixel_cases():
         ]
         plan = [moves[each] for each in rng.integers(0, len(moves), rng.integers(4))]
         program = [drawn(plan, source.size, seed=len(found))]
-        program += [(Opcode.RESIZE, *size, rng.integers(9), rng.integers(3))]
+        program += [(Opcode.RESIZE, *size, rng.integers(9), rng.integers(7))]
         program += [random_effect(rng, size) for _ in range(rng.integers(3))]
         # Stretched to black and white, so that a bicubic filter overshoots at both ends.
         pixels = (np.asarray(source).astype(int) * 9 // 8 - 16).clip(0, 255).astype(np.uint8)
         pixels = pixels[..., [[0, 1, 2], [0, 1, 2, 0], 0][rng.integers(3)]].copy()
         found.append(Case(pixels, program + moves[: rng.integers(3)], size, *output))
+    for channels, width in product([1, 3, 4], [1, 2, 33]):
+        rows = rng.integers(0, 256, (40, 1 + width * channels), dtype=np.uint8)
+        rows[:, 0] %= 5
+        found.append(Case(kernel.Scanlines(bytearray(rows), width, channels), [], (width, 40)))
     return found
 
 

@@ -12,6 +12,7 @@
 typedef struct {
     int32_t program_bytes, source_bytes, source_width, source_channels;
     int32_t width, height, channels, channels_last, value_bytes, is_identity, reduced_decode;
+    int32_t is_png;
 } Case;
 
 static void require(bool condition, const char *complaint)
@@ -36,6 +37,8 @@ static void run_case(const Case *each, const Simd *simd)
     const int channels = each->source_channels, row_bytes = each->source_width * channels;
     const Source source = {
         .is_jpeg = !row_bytes,
+        .lines = {each->is_png ? data : NULL, each->source_width,
+                  each->source_bytes / (row_bytes + 1), channels},
         .data = data,
         .size = each->source_bytes,
         .width = each->source_width,

@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from tests.loaders import assert_matches_fork
+from tests.images import recipes
+from tests.loaders import assert_matches_fork, seed_everything
 from tests.pictures import RESIZE_SLACK, make_folder
 from threadloader import DataLoader
 
@@ -84,3 +87,24 @@ def test_a_bad_file_is_skipped_without_touching_its_neighbours(tmp_path):
         assert torch.equal(whole(dataset, seed=0, on_error="skip"), expected[np.arange(24) != 4])
         with pytest.raises(FileNotFoundError, match=r"gone.jpg \(index 4\)"):
             whole(dataset)
+
+
+@settings(max_examples=40)
+@given(st.lists(recipes.moves, min_size=1, max_size=2), recipes.resized, recipes.filters)
+def test_v2_geometry_on_a_uint8_tensor_is_exact(folder, moves, side, how):
+    last = "RandomResizedCrop", {"size": side, "interpolation": how}
+    scale = "ToDtype", {"dtype": torch.float32, "scale": True}
+    dataset = ImageFolder(folder, recipes.build(v2, [("ToImage", {}), *moves, last, scale]))
+    seed_everything(0)
+    try:
+        expected = one_by_one(dataset)
+    except (RuntimeError, ValueError):  # torch refuses some paddings
+        return
+    seed_everything(0)
+    loader = DataLoader(dataset, 50, generator=torch.Generator())
+    assert torch.equal(next(iter(loader))[0], expected)
+
+
+def test_v2s_resize_of_a_tensor_is_the_kernels(folder):
+    dataset = ImageFolder(folder, v2.Compose([v2.ToImage(), v2.Resize((20, 24), 3)]))
+    assert torch.equal(whole(dataset), one_by_one(dataset))

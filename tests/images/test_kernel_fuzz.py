@@ -73,7 +73,7 @@ def random_program(rng, size):
     side = partial(random_side, rng)
 
     def how():
-        return rng.integers(9), rng.integers(3)
+        return rng.integers(9), rng.integers(7)
 
     def box():
         return np.sort(rng.random((2, 2)) * rng.choice([1e-6, 3, 30]), 0).ravel()

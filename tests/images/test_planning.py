@@ -35,7 +35,7 @@ def test_sizes_are_known_where_they_cannot_vary():
     "steps",
     [
         [v1.GaussianBlur(3)],
-        [v2.ToImage(), v2.Resize(9)],
+        [v1.PILToTensor(), v1.Resize(9)],
         [v2.ToImage(), v2.ColorJitter(contrast=0.3)],
         [v1.ToTensor(), v1.RandomResizedCrop(9)],
     ],

@@ -6,8 +6,8 @@ import torch
 from threadloader.isolation.streams import Streams
 from threadloader.patching import When, activate
 
-# They draw only for a dropout above 0, which their forms for the CPU refuse or leave to `dropout`.
-DRAW_NOTHING_THEMSELVES = ("attention", "_fill_mem_eff_dropout_mask", "rnn", "_softmax")
+# Fused layers of a model. On the CPU they draw nothing, or call `dropout`.
+LAYERS = ("attention", "mem_eff", "rnn", "lstm", "gru", "_softmax", "_cudnn")
 VALUES = {
     "Tensor": lambda: torch.full((8, 8), 0.5),
     "List[int]": lambda: [8, 8],
@@ -64,7 +64,7 @@ def test_every_operator_that_draws_uses_the_workers_generator():
         assert torch.equal(streams.torch.get_state(), after), name
         drawing += not torch.equal(before, after)
     assert drawing > 80
-    for name in untried - tried - {"gru", "lstm"}:  # which call `dropout`
+    for name in untried - tried:
         overloads = getattr(torch.ops.aten, name)
         takes_generator = any("generator" in str(x) for x in overloads._schemas.values())
-        assert takes_generator or any(each in name for each in DRAW_NOTHING_THEMSELVES), name
+        assert takes_generator or any(each in name for each in LAYERS), name

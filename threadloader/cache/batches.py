@@ -73,7 +73,9 @@ def _admit(
     cache: Cache, key: int, head: bytes, miss: Miss, image: DeferredImage
 ) -> bytes | Decoded:
     """Keeps the best form of the file that there is room for, and returns the best one at hand."""
-    at_hand, _ = image.flatten()
+    at_hand = image.as_source()
+    if type(at_hand) is kernel.Scanlines:
+        image = DeferredImage.of_pixels(at_hand := image.to_array())
     if type(at_hand) is bytes:
         is_grey = decoding.channels(at_hand) == 1
     else:

@@ -1,7 +1,9 @@
 """What a loader carries from one epoch to the next."""
 
 import copy
+import math
 import sys
+import warnings
 import weakref
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +22,8 @@ from .cores import automatic_workers
 from .pacing import Pacer
 from .statistics import Counters, Stats
 
+LOOK_SECONDS = 3.0
+
 
 class History(Progress):
     """A loader's progress, with its statistics and the buffers, cache and pacer that it reuses."""
@@ -33,6 +37,7 @@ class History(Progress):
         self._delivery: Delivery | None = None
         self._delivery_arguments: object = None
         self._pacer: Pacer | None = None
+        self._next_look = LOOK_SECONDS
 
     def begin(self, order: Order) -> None:
         super().begin(order)
@@ -61,6 +66,14 @@ class History(Progress):
         elif self._pacer is None or self._pacer.window != window:
             self._pacer = Pacer(window)
         return self._pacer
+
+    def watch_the_gil(self, workers: int) -> None:
+        """Warns once if it holds the loop up. It looks every few seconds."""
+        if self._pacer and self.counters.seconds > self._next_look:
+            cost = self.counters.loss_to_the_gil(workers, self._pacer.has_won, automatic_workers())
+            self._next_look = math.inf if cost else self.counters.seconds + LOOK_SECONDS
+            if cost:
+                warnings.warn(cost, stacklevel=4)
 
     def explain(self, settings: Settings) -> str:
         return explain(settings, self.counters.images, self.cache, self.counters.turns)

@@ -258,6 +258,7 @@ class ThreadIterator(_BaseDataLoaderIter):
             if not self._persistent_workers:
                 self._stop_workers()
             raise StopIteration
+        self._history.watch_the_gil(len(self._group.workers))
         if self._announce:  # the sampler has a message for the loop that goes with each batch
             if self._skips:
                 self._prefetcher.is_empty()  # which passes over the batches that are dropped next

@@ -10,6 +10,7 @@ from ..cache.sizes import format_size
 from .jobs import Job, Times
 
 _KEEPS_UP = 0.05  # the share of the time that a loop may wait and still count as fed
+_LEAST_BATCH_SECONDS = 0.002  # with less work, handing a batch between processes would cost more
 
 _VERDICTS = {
     None: "The loader keeps up: the training step sets the pace.",
@@ -137,6 +138,21 @@ class Counters:
         stages, skipped = dict(self.stages), tuple(self.skipped.values())
         cache = cache_bytes, self.cache_hits
         return Stats(*totals, workers, use, stages, skipped, bound_by, verdict, *cache, self.turns)
+
+    def loss_to_the_gil(self, workers: int, on_demand: bool, cpus: int) -> str | None:
+        """Says what the GIL has cost so far, if the loop has waited on it beside idle cores."""
+        usable, cpu = min(workers, cpus), self.workers.cpu
+        at_best = max(self.seconds - self.waited, cpu / usable)
+        is_worth_it = cpu > _LEAST_BATCH_SECONDS * self.batches and self.seconds > 1.3 * at_best
+        if not (usable > 1 and is_worth_it and self._bound_by(workers, on_demand, cpus) == "gil"):
+            return None
+        return (
+            f"The loop has waited {self.waited / self.seconds:.0%} of the time for a dataset that "
+            f"is mostly Python. Its workers share the GIL, and have used {cpu / self.seconds:.1f} "
+            f"of {usable} cores; on all of them the loop would go up to "
+            f"{self.seconds / at_best:.1f} times as fast. Use free-threaded Python, or torch's "
+            "loader if threadloader.verify(loader) finds that faster."
+        )
 
     def _bound_by(self, workers: int, on_demand: bool, cpus: int) -> str | None:
         if self.waited <= _KEEPS_UP * self.seconds:

@@ -108,7 +108,7 @@ def _by_pillow(plan: Plan, decode: Callable[..., DeferredImage], source: Any, na
         if type(source) is str:
             source = _timed_read(partial(decoding.read, source, name))
         image = decode(source, name)
-        return plan, image.flatten()[0], image.size
+        return plan, image.as_source(), image.size
     except Exception as error:
         return error
 

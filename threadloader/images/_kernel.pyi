@@ -16,8 +16,8 @@ def run(
 ) -> list[tuple[int, int]]:
     """Fills `out` with one sample per source; returns (offset, status) of those it could not make.
 
-    A source is a JPEG file's bytes, or uint8 pixels of shape (height, width) or with 1, 3 or 4
-    channels. `progress` is a kernel.Progress.
+    A source is a JPEG file's bytes, a kernel.Scanlines, or uint8 pixels of shape (height, width)
+    or with 1, 3 or 4 channels. `progress` is a kernel.Progress.
     """
 
 def draw(
@@ -43,6 +43,12 @@ def open_jpegs(
 
 def jpeg_size(data: bytes, max_pixels: float, predictable: bool, /) -> tuple[int, int] | None:
     """Width and height, or None for a file that `run` would decline. See csrc/jpeg.h for more."""
+
+def join_png_chunks(file: Any, start: int, out: Any, /) -> tuple[int, int]:
+    """Returns the length of what it has put into `out`, and where that ended. See csrc/png.h."""
+
+def unfilter(scanlines: tuple[Any, int, int], out: Any, /) -> None:
+    """Writes all the pixels, with their alpha."""
 
 def look_up(levels: Any, table: Any, out: Any, /) -> None:
     """Writes the table's value for each byte of `levels`. All three are contiguous."""

@@ -17,7 +17,7 @@ from .program import (
     decode,
     encode,
     encode_colour,
-    pillow_pass_order,
+    pillow_rounding,
 )
 
 _MIRROR, _FLIP = encode(Opcode.FLIP, False), encode(Opcode.FLIP, True)
@@ -35,14 +35,16 @@ _MOST_PROGRAM_BYTES = MAX_INSTRUCTIONS * INSTRUCTION_BYTES
 
 
 class DeferredImage:
-    """An RGB or grey image whose pixels are made on demand. Its operations give new images.
+    """An image whose pixels are made on demand. Its operations give new images.
+
+    It is RGB or grey. Mode P is grey to the kernel, and RGBA is a PNG that has no operations.
 
     Each image but the first of a chain has a parent and an instruction. One that is rendered
     twice, itself or through its descendants, keeps its pixels from then on.
     """
 
     __slots__ = (
-        *("mode", "size", "info", "source", "options"),
+        *("mode", "size", "info", "source", "options", "palette"),
         *("_parent", "_instruction", "_length", "_uses"),
     )
 
@@ -59,6 +61,7 @@ class DeferredImage:
         self.mode = mode  # to the kernel, a grey image has three equal channels
         self.options = options
         self.info = info  # PIL's, the bytes of a file that has it, or None
+        self.palette: Any = None  # for mode P: one pixel of Pillow's memory, which holds it
         self._parent: DeferredImage | None = None
         self._instruction = b""
         self._length = self._uses = 0
@@ -90,7 +93,7 @@ class DeferredImage:
         if self._length + len(instructions) > _MOST_PROGRAM_BYTES:
             self._keep_pixels()
         image = DeferredImage(None, size or self.size, self.mode, self.options, self.info)
-        image._parent, image._instruction = self, instructions
+        image._parent, image._instruction, image.palette = self, instructions, self.palette
         image._length = self._length + len(instructions)
         return image
 
@@ -99,7 +102,15 @@ class DeferredImage:
         return self.then(b"")
 
     def convert(self, mode: str) -> "DeferredImage":
-        image = self.then(_GREY) if (self.mode, mode) == ("RGB", "L") else self.copy()
+        if self.mode == "P":  # to RGB
+            colours = self.palette.getpalette("RGB").ljust(768, b"\0")
+            image = self.then(encode(Opcode.TABLE) + colours[::3] + colours[1::3] + colours[2::3])
+        elif (
+            self.mode == "RGBA"
+        ):  # to RGB. It shares no pixels that are kept, since they lack alpha.
+            image = DeferredImage(self.source, self.size)
+        else:
+            image = self.then(_GREY) if (self.mode, mode) == ("RGB", "L") else self.copy()
         image.mode = mode
         return image
 
@@ -109,7 +120,7 @@ class DeferredImage:
         return self.then(b"".join(turns), size)
 
     def resize(self, size: Size, resample: int, box: Sequence[float] = ()) -> "DeferredImage":
-        instruction = encode(Opcode.RESIZE, *size, resample, pillow_pass_order(), *box)
+        instruction = encode(Opcode.RESIZE, *size, resample, pillow_rounding(), *box)
         return self.then(instruction, size)
 
     def point(self, table: bytes) -> "DeferredImage":
@@ -183,7 +194,13 @@ class DeferredImage:
             assert parent is not None
             image, most = parent, max(most, 4 * parent.width * parent.height)
         assert source is not None
-        return max(most, source.nbytes if isinstance(source, np.ndarray) else len(source))
+        return max(most, source.nbytes if hasattr(source, "nbytes") else len(source))
+
+    def as_source(self) -> kernel.Source:
+        """A source that has this image's pixels without any program."""
+        if self._length:
+            self._keep_pixels()
+        return self.flatten()[0]
 
     def flatten(self) -> tuple[Any, bytes]:
         """Returns the nearest source, and the program that makes this image from it."""
@@ -205,11 +222,18 @@ class DeferredImage:
 
     def to_array(self) -> np.ndarray:
         """Renders into a new array of shape (H, W, C)."""
+        if self.mode == "RGBA":
+            return self.source.to_array()
         return self.render(np.empty((self.height, self.width, len(self.mode)), np.uint8), True)
 
     def to_core(self) -> Any:
         """Renders into Pillow's own kind of image memory."""
-        return _core_on(self.render(self._empty(), True), self.mode).copy()
+        pixels = self.to_array() if self.mode == "RGBA" else self.render(self._empty(), True)
+        if self.mode != "P":
+            return _core_on(pixels, self.mode).copy()
+        core = self.palette.crop((0, 0, *self.size))
+        core.paste(_core_on(pixels, "P"), (0, 0, *self.size))
+        return core
 
     def to_pil(self) -> Image.Image:
         return self.wrap(self.to_core())

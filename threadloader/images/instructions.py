@@ -21,15 +21,15 @@ from ..transforms.operations import (
 from . import effects
 from .image import DeferredImage
 from .program import (
+    COARSE_WEIGHTS,
     INSTRUCTION_BYTES,
     LUMA,
     MAX_ARGUMENT,
     TORCH_NEAREST,
     Opcode,
-    PassOrder,
     encode,
     encode_colour,
-    pillow_pass_order,
+    pillow_rounding,
 )
 from .recognise import NotNative
 
@@ -47,11 +47,11 @@ def padding(sides: Padding, least: Size | None = None) -> bytes:
 
 @cache
 def resize_filter(interpolation: Any, on_tensor: bool) -> tuple[int, int]:
-    """The filter and the order of the passes, for a resize instruction."""
+    """The filter and the rounding, for a resize instruction."""
     if not on_tensor:
-        return pillow_filter(interpolation), pillow_pass_order()
+        return pillow_filter(interpolation), pillow_rounding()
     floors = InterpolationMode(interpolation) is InterpolationMode.NEAREST
-    return TORCH_NEAREST if floors else pillow_filter(interpolation), PassOrder.WIDTH_FIRST
+    return TORCH_NEAREST if floors else pillow_filter(interpolation), COARSE_WEIGHTS
 
 
 def for_geometry(step: geometry.Geometry, on_tensor: bool) -> bytes:

@@ -41,12 +41,30 @@ else:
     MISSING = None
     INSTRUCTION_SET = _kernel.instruction_sets()[0]
 
-Source = Any  # a buffer with a JPEG file, or an array of uint8 pixels: (H, W) or (H, W, C)
+Source = Any  # a JPEG file's bytes, Scanlines, or uint8 pixels of shape (H, W) or (H, W, C)
 # A file's bytes. If it is a plain JPEG, also its mode, size, header's length and if it has tags.
 OpenedJpeg = tuple[Any, str | None, Size, int, bool]
 
 IDENTITY_TABLE = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
 _LARGE_BYTES = 8 << 20  # of a batch that would not stay in the cache until it is read
+
+
+class Scanlines(NamedTuple):
+    """A PNG's inflated rows, each after the number of its filter."""
+
+    rows: bytearray
+    width: int
+    channels: int
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows)
+
+    def to_array(self) -> np.ndarray:
+        """All the pixels, with their alpha, which rendering drops."""
+        height = len(self.rows) // (1 + self.width * self.channels)
+        _kernel.unfilter(self, out := np.empty((height, self.width, self.channels), np.uint8))
+        return out
 
 
 class Status(IntEnum):
@@ -134,6 +152,12 @@ def predictable_jpeg_size(data: bytes) -> Size | None:
 def open_jpegs(sources: tuple[Any, ...], most_bytes: int) -> list[OpenedJpeg | None]:
     """Reads and checks the first few of these paths or bytes. See `_kernel.open_jpegs`."""
     return _kernel.open_jpegs(sources, most_bytes, _thread.progress)
+
+
+def join_png_chunks(file: bytes, start: int) -> tuple[memoryview, int]:
+    """The contents of the IDAT chunks from `start` on, and where the last one's end."""
+    length, end = _kernel.join_png_chunks(file, start, out := np.empty(len(file), np.uint8))
+    return out.data[:length], end
 
 
 def look_up(levels: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:

@@ -76,6 +76,15 @@ class LookupTable:
         tensor = torch.from_numpy(out.transpose(2, 0, 1) if is_last else out)
         return tensor if self._is_plain else self.as_sample(tensor.view(self.values.dtype))
 
+    def render_stack(self, images: list[DeferredImage]) -> torch.Tensor:
+        """Those of images of one size, stacked."""
+        if len(images) == 1 and not self.channels_last:  # which may then be a row of the batch
+            return self.render(images[0])[None]
+        out = local.empty((len(images), self._channels, *images[0].size[::-1]), self._dtype)
+        for image, row in zip(images, out, strict=True):
+            image.render(row, False, self.raw)
+        return torch.from_numpy(out).view(self.values.dtype)
+
     def as_tensor(self, raw: np.ndarray) -> torch.Tensor:
         """Looked-up values as the dtype that they stand for."""
         return torch.from_numpy(raw.view(f"i{raw.itemsize}")).view(self.values.dtype)

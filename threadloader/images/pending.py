@@ -18,6 +18,7 @@ from .image import DeferredImage
 from .local import ASKED, local
 
 MODES = ("RGB", "L")
+MOVABLE = (*MODES, "P")
 # From Pillow 11 on, `im` is a property.
 CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 
@@ -242,7 +243,8 @@ def at_hand(value: Any) -> DeferredImage | None:
         return None
     if CORE not in names:
         if pixels := _PENDING in names and names[_PENDING].image:
-            return pixels if pixels.size == names["_size"] and pixels.mode == names[_MODE] else None
+            is_intact = pixels.size == names["_size"] and pixels.mode == names[_MODE]
+            return pixels if is_intact and pixels.mode in MODES else None
         return names[_UNLOADED][0] if _is_unloaded(names) else None
     is_loaded = type(names[CORE]).__name__ == "ImagingCore" and not names.get("tile")
     if is_loaded and names[_MODE] in MODES and 0 not in names["_size"]:
@@ -254,8 +256,8 @@ def copy(image: Image.Image) -> Image.Image | None:
     """`image.copy()` for one that is pending, or that loading leaves pending."""
     names = image.__dict__
     access = load_jpeg(image) if _UNLOADED in names else access_of(image)
-    pixels = access.image if access else pixels_of(image, may_copy=False)
-    return derive(info_of(image), pixels) if pixels else None
+    pixels = access.image if access else pixels_of(image, False, MOVABLE)
+    return moved(image, pixels) if pixels else None
 
 
 def is_pillows(value: Any) -> bool:
@@ -263,32 +265,45 @@ def is_pillows(value: Any) -> bool:
     return isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
 
 
-def access_of(image: Image.Image) -> PixelAccess | None:
-    """Returns a pending image's PixelAccess, or None for any other value."""
+def access_of(image: Image.Image, any_mode: bool = False) -> PixelAccess | None:
+    """Returns a pending image's PixelAccess. Without `any_mode`, it must be RGB or grey."""
     names = image.__dict__
     access = None if CORE in names else names.get(_PENDING)
     pixels = access and access.image
     # Some code sets these two itself.
     is_intact = pixels and pixels.size == names["_size"] and pixels.mode == names[_MODE]
-    return access if is_intact else None
+    if not is_intact or names[_MODE] in MODES:
+        return access if is_intact else None
+    palette = image.palette  # which Pillow applies at the next load, if it has been edited
+    return access if any_mode and not (palette and palette.dirty) else None
 
 
-def pixels_of(image: Image.Image, may_copy: bool = True) -> DeferredImage | None:
+def pixels_of(
+    image: Image.Image, may_copy: bool = True, modes: tuple[str, ...] = MODES
+) -> DeferredImage | None:
     """Returns a PIL image as a DeferredImage, or None if the kernel cannot take it.
 
     A file is loaded first. An image that has its pixels is copied, since it may be edited later.
     """
     if access := access_of(image) or load_jpeg(image):
         return access.image
-    is_wanted = image.mode in MODES and (may_copy or image.format == "JPEG")
-    if is_wanted and is_pillows(image):
+    if image.mode not in modes or not is_pillows(image):
+        return None
+    if may_copy or image.format in ("JPEG", "PNG"):
         image.load()
-        access = access_of(image)
-        if access is None and may_copy and image.mode in MODES and 0 not in image.size:
-            pixels = DeferredImage.copy_of(image)
-            note_source(4 * image.width * image.height)
-            return pixels
-    return access.image if access else None
+    if access := access_of(image, any_mode=True):
+        return access.image
+    if not may_copy or image.mode not in MODES or 0 in image.size:
+        return None
+    note_source(4 * image.width * image.height)
+    return DeferredImage.copy_of(image)
+
+
+def moved(image: Image.Image, pixels: DeferredImage) -> Image.Image:
+    """As `derive`, for an operation that only moves pixels, and so keeps a palette."""
+    if pixels.mode == "P":
+        return make_pending(image._new(pixels), pixels)  # type: ignore[arg-type]
+    return derive(info_of(image), pixels)
 
 
 def note_source(size: int) -> None:
@@ -302,9 +317,9 @@ def sweep() -> None:
     """Renders the recent images that take less memory once rendered, as a thumbnail does."""
     recent, local.recent, local.recent_bytes, older = local.recent, [], 0, local.older
     for image in filter(None, map(ref.__call__, recent)):
-        access = access_of(image)
+        access = access_of(image, any_mode=True)
         pixels = access and access.image
-        if pixels and pixels.held_bytes() <= 4 * pixels.width * pixels.height:
+        if pixels and pixels.held_bytes() <= (4 * pixels.width + 1) * pixels.height:
             older[id(image)] = ref(image, partial(older.pop, id(image)))
         else:
             _make_plain(image)

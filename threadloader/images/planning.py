@@ -247,9 +247,11 @@ def _require_same_result_on_levels(
     mode = getattr(geometry, "interpolation", InterpolationMode.NEAREST)
     if mode is InterpolationMode.NEAREST:
         return
-    if fidelity:
-        raise NotNative(_INEXACT)
     bilinear, bicubic = mode is InterpolationMode.BILINEAR, mode is InterpolationMode.BICUBIC
+    # v1 resizes any tensor as floats.
+    is_in_integers = is_v2(step) and table.is_identity() and (bilinear or bicubic)
+    if fidelity and not (is_in_integers and is_exact(f"{mode.value} on a tensor")):
+        raise NotNative(_INEXACT)
     if not (bilinear or bicubic) or not getattr(geometry, "antialias", None):
         raise NotNative("on a tensor it samples other pixels than Pillow does")
     # Only v2 clips a bicubic filter's overshoot between the passes, and only for uint8.

@@ -14,10 +14,11 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..transforms.effects import kinds, pillow
+from . import png
 from .image import DeferredImage
 from .local import deferring, reporting
 from .pending import CORE
-from .program import Opcode
+from .program import COARSE_WEIGHTS, Opcode, encode
 
 ENHANCERS = {
     ImageEnhance.Brightness: Opcode.BRIGHTNESS,
@@ -47,6 +48,28 @@ def _decode(image: Image.Image, _: DeferredImage) -> Pairs:
         image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         data = file.getvalue()
         yield JpegImageFile(io.BytesIO(data)), DeferredImage(data, image.size, image.mode)
+
+
+def _png(image: Image.Image, _: DeferredImage) -> Pairs:
+    image.save(file := io.BytesIO(), "PNG")
+    theirs = Image.open(file)
+    inflated: Any = png.inflate(theirs, file.getvalue(), theirs.tile[0][2])
+    yield theirs, inflated[0]
+
+
+def _on_a_tensor(mode: str) -> Callable[..., Pairs]:
+    """v2's resize, which is in integers on some processors."""
+
+    def probe(image: Image.Image, pixels: DeferredImage) -> Pairs:
+        from torchvision.transforms import InterpolationMode, v2
+
+        how, tensor = Image.Resampling[mode.upper()], v2.functional.to_image(image)
+        for size in [(29, 71), (65, 9)]:
+            theirs = v2.functional.resize(tensor, size[::-1], InterpolationMode(mode))
+            ours = pixels.then(encode(Opcode.RESIZE, *size, how, COARSE_WEIGHTS), size)
+            yield Image.fromarray(theirs.permute(1, 2, 0).numpy()), ours
+
+    return probe
 
 
 def _pending(image: Image.Image, pixels: DeferredImage) -> Pairs:
@@ -91,7 +114,8 @@ _PROBES: dict[str, Callable[..., Any]] = {
     "equalize": lambda image, pixels: [(ImageOps.equalize(image), pixels.equalize())],
     **{code.name.lower(): _enhanced(kind) for kind, code in ENHANCERS.items()},
 }
-OPERATIONS = tuple(_PROBES)
+OPERATIONS = tuple(_PROBES)  # which any augmentation of a PIL image may need
+_PROBES |= {"png": _png, **{f"{x} on a tensor": _on_a_tensor(x) for x in ("bilinear", "bicubic")}}
 
 
 @cache

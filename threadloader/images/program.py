@@ -14,9 +14,11 @@ MAX_ARGUMENT = 1 << 28
 MAX_BLUR_RADIUS = 1024
 NUMBERS_IN_INSTRUCTION = 12
 INSTRUCTION_BYTES = 8 * NUMBERS_IN_INSTRUCTION
+COARSE_WEIGHTS = 4  # added to a PassOrder: 16 bits, as in torch's uint8 resize
 TORCH_NEAREST = 8  # the other filters have Pillow's numbers
-# ITU-R 601 out of 65536. Pillow-SIMD, whose versions end in .postN, keeps one bit less.
-LUMA = (19596, 38470, 7470) if "post" in Image.__version__ else (19595, 38470, 7471)
+_IS_PILLOW_SIMD = "post" in Image.__version__
+# ITU-R 601 out of 65536. Pillow-SIMD keeps one bit less.
+LUMA = (19596, 38470, 7470) if _IS_PILLOW_SIMD else (19595, 38470, 7471)
 
 
 class Opcode(IntEnum):
@@ -82,6 +84,11 @@ def encode_colour(red: int, green: int, blue: int) -> int:
 
 
 @cache
+def pillow_rounding() -> int:
+    """The last argument of a resize that follows the installed Pillow."""
+    return pillow_pass_order() + COARSE_WEIGHTS * _IS_PILLOW_SIMD
+
+
 def pillow_pass_order() -> PassOrder:
     """When the installed Pillow resizes the height first. Its forks make versions a poor guide."""
 

@@ -33,19 +33,19 @@ _TORCHVISION = [
     f"torchvision.transforms.{name}"
     for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
 ]
-_LIBRARIES = {"PIL", "torchvision", "timm", "torch", "threadloader", "typing", "builtins"}
+_LIBRARIES = {"PIL", "torchvision", "torch", "threadloader", "typing", "builtins"}
 
 _latest: list[tuple[list[Any], str | None]] = [([], None)]  # what was looked at, and the answer
 
 
-def is_replacement(value: Any) -> bool:
-    """Whether a function comes from outside the library.
+def is_replacement(value: Any, library: str = "") -> bool:
+    """Whether a function comes from outside Pillow, torchvision and `library`.
 
     It goes by the code's file, since `functools.wraps` copies a function's names.
     """
     home = getattr(value, "__globals__", {}).get("__name__") or type(value).__module__
     is_function = callable(value) and not isinstance(value, type)
-    return is_function and home.partition(".")[0] not in _LIBRARIES
+    return is_function and home.partition(".")[0] not in (*_LIBRARIES, library)
 
 
 def replaced_function() -> str | None:

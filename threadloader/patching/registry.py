@@ -57,7 +57,7 @@ class Patch:
     matters_to: Callable[[Any], object] | None
     repeats: bool
 
-    is_applied = _is_awaited = False
+    is_applied = is_awaited = False
     problem: str | None = None
 
     def require(self) -> None:
@@ -66,14 +66,12 @@ class Patch:
 
     def arm(self) -> None:
         """Applies it now, or when its module has been imported."""
-        if self._is_awaited and not self.repeats:
-            return
         if sys.modules.get(self.module):
             importlib.import_module(self.module)  # which waits, if another thread is importing it
         with patch_lock:
-            if self.repeats or not self._is_awaited:
+            if self.repeats or not self.is_awaited:
                 register_post_import_hook(self._apply, self.module)
-                self._is_awaited = True
+                self.is_awaited = True
 
     def _apply(self, module: Any) -> None:
         missing = [name for name in (*self.changes, *self.needs) if not _has(module, name)]
@@ -136,7 +134,8 @@ def _patches_for(when: When) -> list[Patch]:
 def activate(when: When) -> None:
     """Applies the patches for an occasion. Raises if one that correctness needs has failed."""
     for each in _patches_for(when):
-        each.arm()
+        if each.repeats or not each.is_awaited:
+            each.arm()
         if each.problem and each.loss is Loss.CORRECTNESS and not each.matters_to:
             each.require()
 

@@ -47,6 +47,9 @@ def files():
         encode(image, "PNG", transparency=(1, 2, 3)),
         encode(image.convert("L"), "PNG"),
         encode(image.convert("RGBA"), "PNG"),
+        *[encode(image.quantize(20), "PNG")] * 2,
+        encode(image.quantize(20), "PNG", transparency=3),
+        encode(image.quantize(), "PNG", exif=orientation_tag(6)),
         encode(image, "GIF"),
         encode(image, "BMP"),
     ]
@@ -205,6 +208,7 @@ class Program:
             lambda: image.paste(self.colour(image), (0, 0, 9, 9)),
             lambda: ImageDraw.Draw(image).line([(0, 0), self.place(image)], self.colour(image)),
             lambda: image.putalpha(77),
+            lambda: image.palette.getcolor((1, 2, 3), image),
             lambda: image.putpalette([*range(255)] * 3),
             lambda: image.thumbnail(self.size()),
             lambda: image.info.update(note=[1]),

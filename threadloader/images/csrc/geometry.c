@@ -39,8 +39,8 @@ static Status pad(Steps *steps, const double *a)
 }
 
 /* One pass, from the span between `start` and `end`. Pillow holds these two as floats. */
-static void resize_along(Steps *steps, StepKind kind, int length, Filter filter, float start,
-                         float end)
+static void resize_along(Steps *steps, StepKind kind, int length, Filter filter, bool is_coarse,
+                         float start, float end)
 {
     bool along_x = kind == STEP_RESIZE_X;
     if (length == (along_x ? steps->width : steps->height) && start == 0 && end == (float)length)
@@ -48,13 +48,16 @@ static void resize_along(Steps *steps, StepKind kind, int length, Filter filter,
     Step *step = append(steps, kind, along_x ? length : steps->width,
                         along_x ? steps->height : length);
     step->mode = filter;
+    step->is_coarse = is_coarse;
     step->offset = start;
     step->extent = end - start;
 }
 
 static Status resize(Steps *steps, double new_width, double new_height, Filter filter,
-                     PassOrder order, const double *box)
+                     int rounding, const double *box)
 {
+    const PassOrder order = (PassOrder)(rounding % COARSE_WEIGHTS);
+    const bool is_coarse = rounding >= COARSE_WEIGHTS;
     bool has_box = box[2];
     float left = has_box ? (float)box[0] : 0, top = has_box ? (float)box[1] : 0;
     float right = has_box ? (float)box[2] : (float)steps->width;
@@ -70,10 +73,10 @@ static Status resize(Steps *steps, double new_width, double new_height, Filter f
                                                           : false;
     height_first &= lost_y > 0;
     if (height_first)
-        resize_along(steps, STEP_RESIZE_Y, height, filter, top, bottom);
-    resize_along(steps, STEP_RESIZE_X, width, filter, left, right);
+        resize_along(steps, STEP_RESIZE_Y, height, filter, is_coarse, top, bottom);
+    resize_along(steps, STEP_RESIZE_X, width, filter, is_coarse, left, right);
     if (!height_first)
-        resize_along(steps, STEP_RESIZE_Y, height, filter, top, bottom);
+        resize_along(steps, STEP_RESIZE_Y, height, filter, is_coarse, top, bottom);
     return DONE;
 }
 
@@ -86,7 +89,7 @@ static Status resolve(Steps *steps, const Op *op)
     case OP_PAD:
         return pad(steps, a);
     case OP_RESIZE:
-        return resize(steps, a[0], a[1], (Filter)a[2], (PassOrder)a[3], a + 4);
+        return resize(steps, a[0], a[1], (Filter)a[2], (int)a[3], a + 4);
     case OP_FLIP:
         append(steps, a[0] ? STEP_FLIP_Y : STEP_FLIP_X, steps->width, steps->height);
         return DONE;
@@ -149,7 +152,7 @@ bool op_is_valid(const Op *op)
         return a[4] <= BORDER_SYMMETRIC;
     case OP_RESIZE:
     case OP_RESIZE_SHORT:
-        return a[2] <= FILTER_NEAREST_FLOOR && a[3] <= ORDER_BY_REDUCTION;
+        return a[2] <= FILTER_NEAREST_FLOOR && a[3] <= COARSE_WEIGHTS + ORDER_BY_REDUCTION;
     case OP_RANDOM_AREA:
         return a[0] <= a[1] && a[2] > 0 && a[2] <= a[3] && a[4] <= a[5];
     case OP_JITTER:

@@ -59,6 +59,8 @@ static inline bool is_nearest(Filter filter)
 
 /* Each pass of a resize rounds and clips, so their order shows in the pixels. Pillow changed it. */
 typedef enum { ORDER_WIDTH_FIRST, ORDER_UNLESS_VERY_TALL, ORDER_BY_REDUCTION } PassOrder;
+/* Added to a PassOrder: the weights have 16 bits, as in torch's uint8 resize and Pillow-SIMD. */
+#define COARSE_WEIGHTS 4
 
 #define MAX_OPS 64
 #define OP_ARGUMENTS 11
@@ -91,6 +93,7 @@ typedef struct {
     int mode;      /* a Border or a Filter */
     uint32_t fill; /* 0xBBGGRR */
     double offset, extent; /* the span of its input, in pixels, that a resize maps to its output */
+    bool is_coarse;        /* a resize's weights */
     const Op *op;          /* of an effect */
 } Step;
 

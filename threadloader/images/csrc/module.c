@@ -54,9 +54,23 @@ static bool parse_program(Program *program, PyObject *bytes, Progress *progress)
     return true;
 }
 
+static bool parse_scanlines(Scanlines *lines, Py_buffer *view, PyObject *tuple)
+{
+    int width, channels;
+    if (!PyArg_ParseTuple(tuple, "y*ii", view, &width, &channels) ||
+        !require(is_side(width) && (channels == 1 || channels == 3 || channels == 4),
+                 "scanlines must have a width, and 1, 3 or 4 channels"))
+        return false;
+    Py_ssize_t stride = (Py_ssize_t)width * channels + 1, height = view->len / stride;
+    *lines = (Scanlines){view->buf, width, (int)height, channels};
+    return require(view->len % stride == 0 && is_side((double)height), "scanlines must be whole");
+}
+
 static bool parse_source(Item *item, PyObject *object)
 {
     Py_buffer *view = &item->view;
+    if (PyTuple_Check(object))
+        return parse_scanlines(&item->source.lines, view, object);
     if (PyObject_GetBuffer(object, view, PyBUF_RECORDS_RO))
         return false;
     if (!require(!view->format || strcmp(view->format, "B") == 0, "a source must hold uint8"))
@@ -129,7 +143,8 @@ static PyObject *list_failures(const Item *items, Py_ssize_t count)
 /* Handing the GIL over and winning it back costs more than a digit or an icon does. */
 static bool is_tiny_work(const Source *source, const Recipe *recipe)
 {
-    return !source->is_jpeg && (double)source->width * source->height <= TINY_PIXELS &&
+    return !source->is_jpeg && !source->lines.data &&
+           (double)source->width * source->height <= TINY_PIXELS &&
            (double)recipe->width * recipe->height <= TINY_PIXELS;
 }
 
@@ -299,6 +314,54 @@ static PyObject *jpeg_size(PyObject *Py_UNUSED(module), PyObject *arguments)
     return width ? Py_BuildValue("II", width, height) : Py_NewRef(Py_None);
 }
 
+static PyObject *join_png_chunks(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    Py_buffer file, out;
+    Py_ssize_t start;
+    size_t length = 0, end = 0;
+    if (!PyArg_ParseTuple(arguments, "y*nw*", &file, &start, &out))
+        return NULL;
+    bool valid = require(start >= 0 && out.len >= file.len, "out must be as long as the file");
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        length = png_join_chunks(file.buf, (size_t)file.len, (size_t)start, out.buf, &end);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&file);
+    PyBuffer_Release(&out);
+    return valid ? Py_BuildValue("nn", (Py_ssize_t)length, (Py_ssize_t)end) : NULL;
+}
+
+static PyObject *unfilter(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *tuple;
+    Py_buffer view = {0}, out;
+    Scanlines lines;
+    if (!PyArg_ParseTuple(arguments, "O!w*", &PyTuple_Type, &tuple, &out))
+        return NULL;
+    bool valid = parse_scanlines(&lines, &view, tuple);
+    const size_t size = valid ? (size_t)lines.width * lines.channels : 0;
+    uint8_t *rows = NULL;
+    valid = valid && require((size_t)out.len == size * lines.height, "out has the wrong size");
+    if (valid && (rows = calloc(2, png_row_room(lines.width, lines.channels)))) {
+        const size_t room = png_row_room(lines.width, lines.channels);
+        Py_BEGIN_ALLOW_THREADS
+        for (int y = 0; y < lines.height && valid; y++) {
+            uint8_t *row = rows + (y & 1) * room;
+            valid = png_unfilter(row, rows + (~y & 1) * room, &lines, y, lines.width);
+            memcpy((uint8_t *)out.buf + y * size, row, size);
+        }
+        Py_END_ALLOW_THREADS
+        require(valid, "a row has an unknown filter");
+    } else if (valid) {
+        PyErr_NoMemory();
+    }
+    free(rows);
+    PyBuffer_Release(&view);
+    PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 /* numpy's take() widens every index to 64 bits first, which doubles the cost. */
 static PyObject *look_up(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
@@ -356,6 +419,8 @@ static PyMethodDef methods[] = {
     {"seed", seed, METH_VARARGS, NULL},
     {"open_jpegs", open_jpegs, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
+    {"join_png_chunks", join_png_chunks, METH_VARARGS, NULL},
+    {"unfilter", unfilter, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},
     {"stat_files", stat_files, METH_O, NULL},
     {"read_whole_file", read_whole_file, METH_VARARGS, NULL},

@@ -9,6 +9,7 @@
 /* A resize along one axis, of which only `count` outputs from `start` on are wanted. */
 typedef struct {
     Filter filter;
+    bool is_coarse;
     int in_length, out_length, start, count;
     double offset;  /* where in the input the first output pixel begins */
     double scale;   /* input pixels per output pixel */
@@ -28,6 +29,7 @@ static Axis axis_of(const Step *step, Rect wanted)
     bool along_x = step->kind == STEP_RESIZE_X;
     Axis axis = {
         .filter = step->mode,
+        .is_coarse = step->is_coarse,
         .in_length = along_x ? step->in_width : step->in_height,
         .out_length = along_x ? step->width : step->height,
         .start = along_x ? wanted.x : wanted.y,
@@ -127,21 +129,44 @@ static void put_weight(WeightQuad *quad, int tap, int32_t weight)
     quad->digits[2][tap] = (int8_t)weight;
 }
 
-static void fill_filter_taps(Taps *taps, WeightQuad *quads, double *responses, const Axis *axis)
+/* One output's weights, which add up to one. Returns their number. */
+static int find_weights(double *weights, const Axis *axis, int output)
 {
-    int origin = first_input(axis, axis->start);
-    double shrink = 1 / axis->stretch;
+    int first = first_input(axis, output), count = end_input(axis, output) - first;
+    double center = center_of(axis, output), shrink = 1 / axis->stretch, total = 0;
+    for (int tap = 0; tap < count; tap++)
+        total += weights[tap] = response(axis->filter, (tap + first - center + 0.5) * shrink);
+    for (int tap = 0; tap < count; tap++)
+        weights[tap] = total ? weights[tap] / total : 0;
+    return count;
+}
+
+/* As many bits as leave the greatest weight of the whole axis within 16. */
+static int coarse_bits(double *weights, const Axis *axis)
+{
+    double greatest = 0;
+    for (int output = 0; output < axis->out_length; output++)
+        for (int tap = find_weights(weights, axis, output); tap--;)
+            greatest = weights[tap] > greatest ? weights[tap] : greatest;
+    int bits = 0;
+    while (bits < WEIGHT_BITS && 0.5 + greatest * (2 << bits) < 1 << 15)
+        bits++;
+    return bits;
+}
+
+static void fill_filter_taps(Taps *taps, WeightQuad *quads, double *weights, const Axis *axis)
+{
+    const int origin = first_input(axis, axis->start);
+    const int bits = axis->is_coarse ? coarse_bits(weights, axis) : WEIGHT_BITS;
     for (int output = axis->start; output < axis->start + axis->count; output++) {
-        int first = first_input(axis, output), count = end_input(axis, output) - first;
-        double center = center_of(axis, output), total = 0;
-        for (int tap = 0; tap < count; tap++)
-            total += responses[tap] = response(axis->filter, (tap + first - center + 0.5) * shrink);
+        int count = find_weights(weights, axis, output);
         quads[(count - 1) / 4] = (WeightQuad){{0}, {0}, {{0}}};
         for (int tap = 0; tap < count; tap++) {
-            double exact = total ? responses[tap] / total * (1 << WEIGHT_BITS) : 0;
-            put_weight(&quads[tap / 4], tap % 4, (int32_t)(exact + copysign(0.5, exact)));
+            double exact = weights[tap] * (1 << bits);
+            int32_t weight = (int32_t)(exact + copysign(0.5, exact));
+            put_weight(&quads[tap / 4], tap % 4, weight * (1 << (WEIGHT_BITS - bits)));
         }
-        *taps++ = (Taps){first - origin, count, quads};
+        *taps++ = (Taps){first_input(axis, output) - origin, count, quads};
         quads += (count + 3) / 4;
     }
 }
@@ -150,15 +175,15 @@ static const Taps *make_taps(const Axis *axis, Scratch *scratch)
 {
     size_t most_taps = 2 * (size_t)ceil(axis->radius) + 2;
     size_t per_output = sizeof(Taps) + (most_taps + 3) / 4 * sizeof(WeightQuad);
-    double *responses =
+    double *weights =
         scratch_reserve(scratch, SLOT_TABLE, most_taps * sizeof(double) + axis->count * per_output);
-    if (!responses)
+    if (!weights)
         return NULL;
-    Taps *taps = (Taps *)(responses + most_taps);
+    Taps *taps = (Taps *)(weights + most_taps);
     if (is_nearest(axis->filter))
         fill_nearest_taps(taps, axis);
     else
-        fill_filter_taps(taps, (WeightQuad *)(taps + axis->count), responses, axis);
+        fill_filter_taps(taps, (WeightQuad *)(taps + axis->count), weights, axis);
     return taps;
 }
 

@@ -3,10 +3,12 @@
 #define THREADLOADER_SAMPLE_H
 
 #include "geometry.h"
+#include "png.h"
 #include "simd.h"
 
 typedef struct {
     bool is_jpeg;
+    Scanlines lines;     /* of a PNG, if it has data */
     const uint8_t *data; /* a file's bytes, or the first pixel */
     size_t size;         /* of a file's bytes */
     int width, height;   /* of pixels */

@@ -10,7 +10,9 @@ from ...patching import When, activate
 from .. import kernel, pending, probes
 from ..local import deferring, local
 from ..replaced import replaced_function
-from . import enhancers, files, pillow, timm, torchvision  # noqa: F401  They declare the patches.
+
+# Importing these declares their patches.
+from . import decoders, enhancers, files, pillow, timm, torchvision, transformers  # noqa: F401
 
 _NO_IMAGES = (torch.Tensor, str, int, float, bytes, np.generic, type(None))
 

@@ -19,9 +19,9 @@ _BODY = (
 )
 
 
-def add_shortcut(function: Any, shortcut: Callable[..., Any]) -> None:
+def add_shortcut(function: Any, shortcut: Callable[..., Any], library: str = "") -> None:
     """Makes a function try `shortcut` first, which returns None to decline the call."""
-    if not is_replacement(function):
+    if not is_replacement(function, library):
         function = inspect.unwrap(function)
         original = replace_code(function, _BODY, _local=local, _shortcut=shortcut, _none=NONE)
         function._torchdynamo_inline = original  # torch.compile traces this instead
@@ -38,7 +38,7 @@ def shortcuts(
 
     def apply(found: Any) -> None:
         for name, shortcut in by_name.items():
-            add_shortcut(attrgetter(name)(found), shortcut)
+            add_shortcut(attrgetter(name)(found), shortcut, module.partition(".")[0])
 
     apply.__doc__ = why
     patch(module, when, [*by_name], needs=needs, loss=Loss.SPEED)(apply)

@@ -1,4 +1,4 @@
-"""Shortcuts for opening and loading, which leave a JPEG undecoded."""
+"""Shortcuts for opening and loading, which leave a JPEG or a PNG undecoded."""
 
 import builtins
 import io
@@ -14,6 +14,8 @@ from ...patching import Loss, When, patch
 from .. import kernel, pending, probes
 from ..image import DeferredImage
 from ..local import DECODE_SECONDS, DECODED, PIXEL_BYTES, deferring, local
+from ..pending import access_of
+from . import png
 from .diverting import NONE, add_shortcut
 
 # The modes whose raw form holds all of their pixels, with the bytes that one takes.
@@ -97,11 +99,11 @@ def load_by_pillow(file: Any, name: str, load: Any = ImageFile.ImageFile.load) -
 
 def _load(image: Any) -> pending.PixelAccess | None:
     names = image.__dict__
-    return None if names.get("_readonly", names.get("readonly")) else pending.access_of(image)
+    return None if names.get("_readonly", names.get("readonly")) else access_of(image, True)
 
 
 def _load_file(file: Any) -> Any:
-    """Reads and checks a JPEG where Pillow would decode it, so that any error is raised here."""
+    """Reads and checks a file where Pillow would decode it, so that any error is raised here."""
     if access := pending.load_jpeg(file):
         return access
     if not getattr(file, "tile", None):
@@ -119,6 +121,8 @@ def _load_file(file: Any) -> Any:
         raise
     if type(data) is not bytes or len(data) >= most_bytes:
         return None
+    if type(file) is not JpegImageFile:
+        return png.load(file, data) or load_by_pillow(file, "damaged or unusual PNG")
     if kernel.predictable_jpeg_size(data) != size:
         return _load_with_pillow(file, data)
     file.tile, file.readonly, file.map = [], 0, None
@@ -127,7 +131,7 @@ def _load_file(file: Any) -> Any:
     if file._exclusive_fp:
         stream.close()
     file.fp = None
-    return pending.access_of(file)
+    return access_of(file)
 
 
 def _is_smaller_file(stream: Any, size: int) -> bool:
@@ -140,19 +144,22 @@ def _is_smaller_file(stream: Any, size: int) -> bool:
 
 
 def _obstacle_to_deferring(file: Any) -> str | None:
-    if type(file) is not JpegImageFile:
-        return str(file.format)
     mode, stream = file.mode, file.fp
-    if mode not in pending.MODES or "progressive" in file.info:
+    if type(file) is not JpegImageFile:
+        if local.cache or not png.can_defer(file):  # a cache keeps what Pillow has decoded
+            return str(file.format)
+    elif mode not in pending.MODES or "progressive" in file.info:
         return "progressive JPEG" if mode in pending.MODES else f"{mode} JPEG"
-    if file.decoderconfig or file.tile != [("jpeg", (0, 0, *file.size), 0, (mode, ""))]:
+    elif file.decoderconfig or file.tile != [("jpeg", (0, 0, *file.size), 0, (mode, ""))]:
         return "JPEG after draft()"
+    elif not probes.is_exact("decode"):
+        return "with another JPEG library"
     # A short read from any other stream could pass for the end of the file.
     if not isinstance(stream, io.BufferedIOBase | io.FileIO):
-        return "JPEG from an unusual stream"
+        return f"{file.format} from an unusual stream"
     if file.__dict__.get(pending.CORE, 0) is not None:  # an earlier load has failed
-        return "damaged or unusual JPEG"
-    return None if probes.is_exact("decode") else "with another JPEG library"
+        return f"damaged or unusual {file.format}"
+    return None
 
 
 def _load_with_pillow(file: Any, data: bytes) -> Any:

@@ -16,7 +16,7 @@ from PIL import Image, ImageFilter
 from ...transforms.operations import Padding
 from .. import instructions, pending, probes
 from ..image import DeferredImage
-from ..pending import MODES, derive, has_transparency, info_of, pixels_of
+from ..pending import MODES, MOVABLE, derive, has_transparency, info_of, moved, pixels_of
 from ..program import MAX_BLUR_RADIUS, Opcode, encode
 from .diverting import shortcuts
 
@@ -62,10 +62,13 @@ def _convert(image: Any, mode: Any = None, *more: Any, **others: Any) -> Image.I
         return None
     if mode == image.mode:
         return pending.copy(image)
-    if has_transparency(image):
+    if mode == "RGB":
+        pixels = pixels_of(image, False, (*MOVABLE, "RGBA"))
+    else:
+        pixels = pixels_of(image, may_copy=False) if probes.is_exact("grey") else None
+    if not pixels or has_transparency(image):  # of which loading may have found a chunk
         return None
-    pixels = pixels_of(image, may_copy=False) if mode == "RGB" or probes.is_exact("grey") else None
-    return derive(info_of(image), pixels.convert(mode)) if pixels else None
+    return derive(info_of(image), pixels.convert(mode))
 
 
 def _crop(image: Any, box: Any = None, *more: Any, **others: Any) -> Image.Image | None:
@@ -78,21 +81,21 @@ def _crop(image: Any, box: Any = None, *more: Any, **others: Any) -> Image.Image
     limit = min(Image.MAX_IMAGE_PIXELS or math.inf, _MOST_PIXELS)
     if width < 1 or height < 1 or size[0] * size[1] > limit:
         return None
-    pixels = pixels_of(image, may_copy=False)
+    pixels = pixels_of(image, False, MOVABLE)
     if pixels is None:
         return None
     pixels = pixels.then(encode(Opcode.CROP, x, y, width, height), (width, height))
     if pixels.size != size:  # what lies outside is black
         sides = x - left, y - top, right - x - width, bottom - y - height
         pixels = pixels.then(encode(Opcode.PAD, *sides), size)
-    return derive(info_of(image), pixels)
+    return moved(image, pixels)
 
 
 def _transpose(image: Any, method: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     if more or others or type(method) not in _WHOLE or not 0 <= method <= 6:
         return None
-    pixels = pixels_of(image, may_copy=False)
-    return derive(info_of(image), pixels.transpose(method)) if pixels else None
+    pixels = pixels_of(image, False, MOVABLE)
+    return moved(image, pixels.transpose(method)) if pixels else None
 
 
 def _resize(
@@ -107,6 +110,7 @@ def _resize(
     if others or not _is_size(size) or type(resample) not in _WHOLE or resample not in _FILTERS:
         return None
     size, (width, height) = (int(size[0]), int(size[1])), image.size
+    resample = Image.Resampling.NEAREST if image.mode == "P" else resample
     if box is None:
         box = 0, 0, width, height
     elif not (resample and _are(_REAL, 4, box)) or height > 100 * width:  # see PassOrder
@@ -119,11 +123,11 @@ def _resize(
     reduction = max(across / size[0], down / size[1], 2) / 1.99  # from which Pillow reduces first
     if reducing_gap is not None and not (type(reducing_gap) in _REAL and reducing_gap >= reduction):
         return None
-    # Pillow copies or crops in the first case, and in the second it is as quick as the kernel.
-    if (across, down) == size or not (resample or pixels_of(image, may_copy=False)):
+    if (across, down) == size or not probes.is_exact("resize"):  # Pillow then copies or crops
         return None
-    pixels = _pixels_for("resize", image)
-    return derive(info_of(image), pixels.resize(size, resample, box)) if pixels else None
+    # With the nearest filter, Pillow is as quick as the kernel on pixels that it has.
+    pixels = pixels_of(image, bool(resample), MOVABLE)
+    return moved(image, pixels.resize(size, resample, box)) if pixels else None
 
 
 def _point(image: Any, lut: Any = None, mode: Any = None, **others: Any) -> Image.Image | None:
@@ -204,7 +208,7 @@ def _colour(mode: str, colour: Any) -> Any:
 
 def _tobytes(image: Any, *more: Any, **others: Any) -> bytes | None:
     """The shortcut for `tobytes`, which numpy, pickle and == all call."""
-    pixels = None if more or others else pixels_of(image, may_copy=False)
+    pixels = None if more or others else pixels_of(image, False, (*MOVABLE, "RGBA"))
     return pixels.to_array().tobytes() if pixels else None
 
 

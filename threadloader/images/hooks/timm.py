@@ -33,4 +33,4 @@ def _choose_one_by_one(module: Any) -> None:
     """It makes the same draws without `numpy.random.choice`, which is slow."""
     call = module.RandAugment.__call__
     if call.__code__.co_names == ("np", "random", "choice", "ops", "num_layers", "choice_weights"):
-        add_shortcut(call, _rand_augment)
+        add_shortcut(call, _rand_augment, "timm")
