@@ -18,3 +18,11 @@ copy_source() {
     mkdir "$1"
     tar -c --exclude='*.so' threadloader setup.* pyproject.toml README.md LICENSE | tar -x -C "$1"
 }
+
+# Prints the path of an interpreter such as 3.12 or 3.14t.
+python_for() {
+    local package=python
+    [[ $1 == *t ]] && package=python-freethreading
+    [[ -d $tools/python$1 ]] || conda_create "$tools/python$1" "$package=${1%t}" pip >&2
+    echo "$tools/python$1/bin/python"
+}

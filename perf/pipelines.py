@@ -27,6 +27,7 @@ def make_loader(kind, dataset, batch_size: int, workers: int):
         collate_fn=getattr(dataset, "collate_fn", None),
         generator=torch.Generator().manual_seed(0),
         persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,  # the datasets hold closures
     )
 
 

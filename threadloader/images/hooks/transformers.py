@@ -1,4 +1,4 @@
-"""Shortcuts for the base classes of transformers' image processors.
+"""A shortcut for the base class of transformers' image processors.
 
 One that only resizes, crops, rescales and normalises is one call of the kernel for each image.
 """
@@ -179,16 +179,6 @@ def _digest(batch: Any) -> Any:
     return type(batch), name, type(values), type(values[0]), first.strides, first.tobytes()
 
 
-def _process_image(processor: Any, image: Any = None, *more: Any, **options: Any) -> Any:
-    """For a processor with steps of its own, which begin with a uint8 tensor."""
-    if more or options.get("device") or not _is_rgb(image):
-        return None
-    if (pixels := pending.pixels_of(image, may_copy=False)) is None:
-        return None
-    planes = np.empty((3, pixels.height, pixels.width), np.uint8)
-    return torch.from_numpy(pixels.render(planes, channels_last=False))
-
-
 shortcuts(
     _BACKENDS,
     {"BaseImageProcessor.preprocess": _preprocess},
@@ -198,10 +188,4 @@ shortcuts(
         *("TorchvisionBackend", "PilBackend", "BatchFeature", "get_size_with_aspect_ratio"),
         *("get_image_size_for_max_height_width", "PilBackend._merge_and_standardize_kwargs"),
     ],
-)
-shortcuts(
-    _BACKENDS,
-    {"TorchvisionBackend.process_image": _process_image},
-    "For other processors, the kernel decodes straight into the tensor that they start from.",
-    needs=["TorchvisionBackend.process_image:contiguous"],
 )
