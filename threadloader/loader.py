@@ -53,10 +53,6 @@ class DataLoader(TorchLoader[T_co]):
             or as text such as "8GB". It changes no batch.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        activate(When.LOADER)  # here, since a pickle and some subclasses skip __init__
-        return super().__new__(cls)
-
     def __init__(
         self,
         dataset: data.Dataset[T_co],
@@ -128,6 +124,7 @@ class DataLoader(TorchLoader[T_co]):
 
         Each name that is free also becomes an attribute: Lightning rebuilds a loader from those.
         """
+        activate(When.LOADER)
         self._threadloader_options = dict(options)
         for name, value in options.items():
             if not hasattr(type(self), name):
@@ -145,7 +142,7 @@ class DataLoader(TorchLoader[T_co]):
     def _copy_of(cls, template: TorchLoader[Any], options: Mapping[str, Any]) -> Self:
         """Copies any torch loader into this class. No constructor runs: a subclass's takes other
         arguments, and may have changed the sampler."""
-        twin = DataLoader.__new__(cls)
+        twin = object.__new__(cls)
         vars(twin).update(vars(template), _iterator=None)
         twin._store_options({**vars(Options()), **options})
         return twin
@@ -180,6 +177,10 @@ class DataLoader(TorchLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_epoch_control": copy.copy(self._epoch_control)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        activate(When.LOADER)  # in what may be a new process
+        vars(self).update(state)
 
     def explain(self) -> str:
         """Says which route the next epoch takes, why, and what would make it faster.

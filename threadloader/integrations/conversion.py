@@ -112,4 +112,4 @@ def threaded_subclass(kind: Any) -> Any:
 
 
 def _new_threaded(kind: type) -> Any:
-    return DataLoader.__new__(threaded_subclass(kind))
+    return object.__new__(threaded_subclass(kind))

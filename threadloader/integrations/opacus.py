@@ -67,7 +67,7 @@ def _wrap(function: Any) -> None:
         if type(rebuilt) in (TorchLoader, type(plain)):  # ours may stand under torch's name
             return plain
         kind: Any = type(rebuilt)
-        loader = DataLoader.__new__(threaded_subclass(kind))
+        loader = object.__new__(threaded_subclass(kind))
         vars(loader).update(vars(plain))
         return loader
 
