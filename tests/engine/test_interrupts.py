@@ -13,9 +13,9 @@ from torch.utils.data import TensorDataset
 
 from tests.loaders import Samples, eventually, worker_threads
 from threadloader import DataLoader
-from threadloader.engine.interrupts import run_uninterrupted
+from threadloader.interrupts import run_uninterrupted
 
-_OURS = map(os.path.normpath, ["threadloader/engine", "threadloader/engine/iterator"])
+_OURS = map(os.path.normpath, ["threadloader/engine", "threadloader/interrupts"])
 _WATCHED = (*_OURS, "threading.py", "weakref.py")
 
 

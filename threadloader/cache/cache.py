@@ -12,6 +12,7 @@ from statistics import median_low
 
 import numpy as np
 
+from ..interrupts import SafeLock
 from .sizes import format_size
 from .store import ENTRY_BYTES, Entry, Label, Shape, Store
 
@@ -32,7 +33,7 @@ class Cache:
         self.bound = bound
         self._store: Store | None = None
         self._old_memory: Callable[[], object] = lambda: None
-        self._lock = threading.RLock()
+        self._lock = SafeLock()
         self._files, self._recipe = 0, object()
         self._refusals = self._choices = self._least_bytes = 0
         self.has_refused = False  # since it was last empty

@@ -2,11 +2,12 @@
 
 import math
 import struct
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+
+from ..interrupts import SafeLock
 
 # What the index takes for an entry: its key, its record, and its slot while the dict is growing.
 ENTRY_BYTES = 272
@@ -50,7 +51,7 @@ class Store:
         # Records are bytes and not tuples: smaller, and the garbage collector never visits them.
         self._index: dict[int, bytes] = {}
         self._count = 0
-        self._lock = threading.Lock()
+        self._lock = SafeLock()
 
     def __len__(self) -> int:
         return len(self._index)

@@ -19,10 +19,10 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from time import monotonic, process_time
 
+from ..interrupts import SafeLock, run_uninterrupted
 from ..isolation.gate import Crew, Interrupted
 from ..patching import When, activate, patch
 from . import shutdown
-from .interrupts import run_uninterrupted
 from .jobs import Job, Worker
 
 # How long idle threads stay after an error. A caller that carries on gets the same threads,
@@ -51,7 +51,7 @@ class Pool:
         self.stopped = self._joined = self.on_demand = False
         self._pid = os.getpid()
         # Reentrant, since the garbage collector may call stop() on a thread that holds it.
-        self._lock = threading.RLock()
+        self._lock = SafeLock()
         # An item in one of these tells its thread to look at the pool's state again.
         self._progress: SimpleQueue[object] = SimpleQueue()
         self._wakeups: list[SimpleQueue[object]] = [SimpleQueue() for _ in workers]

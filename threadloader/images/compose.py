@@ -4,7 +4,6 @@ Datasets change their transforms as they run, so steps are compared with the set
 plan was made for every time. Anything that is not sure to be exact runs as written.
 """
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..interrupts import SafeLock
 from ..isolation.current import current
 from ..isolation.streams import Streams
 from ..patching import PatchError, When, activate
@@ -31,7 +31,7 @@ _TRIALS = 3
 
 _plans: dict[tuple[Any, ...], list[tuple[list[Any], Plan]]] = {}  # with their steps' snapshots
 _verdicts: dict[tuple[Any, ...], bool] = {}  # of the trials
-_planning = threading.RLock()
+_planning = SafeLock()
 
 
 def run(steps: Any, value: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..interrupts import SafeLock
 from ..isolation.current import RandomStreams, current
 from ..transforms.draws import Draws, exp
 from ..transforms.operations import Size
@@ -24,7 +25,7 @@ with suppress(ImportError):  # then no plan is made
 Drawn = tuple[bytes, Size, int]  # a program, the size that it gives, and a bit for each opcode
 
 _WORDS = 624  # in the state, whose bytes 8 to 11 count them down
-_sharing = threading.Lock()
+_sharing = SafeLock()
 
 
 class _DefaultGenerator:

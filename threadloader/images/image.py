@@ -103,11 +103,13 @@ class DeferredImage:
 
     def convert(self, mode: str) -> "DeferredImage":
         if self.mode == "P":  # to RGB
-            colours = self.palette.getpalette("RGB").ljust(768, b"\0")
-            image = self.then(encode(Opcode.TABLE) + colours[::3] + colours[1::3] + colours[2::3])
-        elif (
-            self.mode == "RGBA"
-        ):  # to RGB. It shares no pixels that are kept, since they lack alpha.
+            # Versions of Pillow differ in the colours beyond a short palette's end, so it is asked.
+            ramp = self.palette.crop((0, 0, 256, 1))
+            ramp.putdata(bytes(range(256)))
+            colours = ramp.convert("RGB")
+            table = b"".join(bytes(colours.getband(band)) for band in range(3))
+            image = self.then(encode(Opcode.TABLE) + table)
+        elif self.mode == "RGBA":  # to RGB. Pixels that are kept lack alpha, so none is shared.
             image = DeferredImage(self.source, self.size)
         else:
             image = self.then(_GREY) if (self.mode, mode) == ("RGB", "L") else self.copy()

@@ -10,8 +10,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..interrupts import SafeLock
+
 _thread = threading.local()
-_adding = threading.Lock()
+_adding = SafeLock()
 
 
 class _MatchesWhileQuiet(type):

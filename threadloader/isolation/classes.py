@@ -7,11 +7,11 @@ That leads to the worker's version on a worker, and to the original anywhere els
 import enum
 import inspect
 import operator
-import threading
 import types
 from functools import lru_cache
 from typing import Any
 
+from ..interrupts import SafeLock
 from ..patching.diverting import diverted
 from . import kinds
 from .current import current
@@ -20,7 +20,7 @@ from .kinds import MISSING
 _METHODS = (types.FunctionType, classmethod, staticmethod, property, kinds.CACHE)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-_lock = threading.RLock()
+_lock = SafeLock()
 _installed: dict[int, "_Member"] = {}  # by the id of the stand-in
 
 

@@ -19,6 +19,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import Any, NamedTuple, NoReturn
 
+from ..interrupts import SafeLock
 from ..patching import When, patch
 from . import thread_locals
 from .current import current
@@ -262,7 +263,7 @@ class Ticket:
 
 class _Gate:
     def __init__(self) -> None:
-        self.lock, self.fork_lock = threading.RLock(), threading.Lock()
+        self.lock, self.fork_lock = SafeLock(), threading.Lock()
         self.crews: weakref.WeakSet[Crew] = weakref.WeakSet()
         self.busy: dict[Ticket, object] = {}  # those in a sample, each with a token for that stay
         self.interrupted: set[Ticket] = set()  # those in a sample that wait for their first turn

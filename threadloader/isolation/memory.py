@@ -3,7 +3,6 @@
 import mmap
 import os
 import tempfile
-import threading
 import types
 import weakref
 from bisect import bisect_right
@@ -14,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_digest
+
+from ..interrupts import SafeLock
 
 _ALIGNMENT = 64  # a copy keeps it, since vectorised sums depend on it
 _LEAST_MAPPED_BYTES = 64 << 10
@@ -67,7 +68,7 @@ class Memory:
         self.data = array_at(address, owner, (size,), "|u1")
         self.is_frozen = self.was_read = False
         self._place: tuple[Arena, int] | None = None
-        self._lock = threading.Lock()
+        self._lock = SafeLock()
 
     def freeze(self, arena: Any = Arena) -> None:
         """Copies it once for all workers. `arena()` gives the place for a large one."""

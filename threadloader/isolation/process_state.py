@@ -13,13 +13,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ..interrupts import SafeLock
 from ..patching import When, divert, patch, set_module_property
 from .current import current
 
 _STREAMS = ("stdout", "stderr")
 _WARNING_SETTINGS = ("filters", "showwarning", "_showwarnmsg_impl")
 
-_lock = threading.RLock()
+_lock = SafeLock()
 
 
 def _on_workers(replacement: Callable[..., Any]) -> Callable[[], Callable[..., Any] | None]:

@@ -4,19 +4,20 @@ import importlib
 import inspect
 import pkgutil
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, update_wrapper
 from typing import Any
 
+from ..interrupts import SafeLock
+
 Choose = Callable[[], Callable[..., Any] | None]  # the worker's version, or None elsewhere
 
 
 _DIVERTED = "return (_choose() or _original)(*args, **kwargs)"
 
-patch_lock = threading.RLock()
+patch_lock = SafeLock()
 
 
 def divert(function: Any, choose: Choose) -> Callable[..., Any]:

@@ -1,9 +1,31 @@
-"""Shields a step from Ctrl-C."""
+"""Shields steps and locks from Ctrl-C."""
 
 import _thread
+import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Any
+
+_CLock: Any = type(threading.RLock())
+
+
+class _ReleasingLock(_CLock):
+    """Python 3.14 can deliver Ctrl-C between the `__enter__` of a lock in C and the `with` block,
+    and the lock then stays held. It delivers none after an `__enter__` in Python."""
+
+    def __enter__(self) -> None:
+        depth = self._recursion_count()
+        try:
+            self.acquire()
+        except BaseException:
+            if self._recursion_count() > depth:
+                self.release()
+            raise
+
+
+# A reentrant lock that a `with` statement releases whenever Ctrl-C comes.
+SafeLock: Any = _ReleasingLock if sys.version_info >= (3, 14) else _CLock
 
 
 def run_uninterrupted(function: Callable[[], None]) -> None:
