@@ -172,3 +172,14 @@ def test_hdf5_learns(capsys):
     runpy.run_path(str(EXAMPLES / "hdf5.py"))["main"](["--epochs=3"])
     first, _, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
     assert last < first / 2
+
+
+def test_the_manuals_first_script_runs(monkeypatch, capsys, tmp_path):
+    page = (EXAMPLES.parent / "docs" / "quickstart.md").read_text("utf-8")
+    write_classes(tmp_path, 3)
+    monkeypatch.setattr(sys, "argv", ["train.py", str(tmp_path)])
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    output = capsys.readouterr().out
+    assert "The same" in output and "epoch 1: loss" in output and "images (native)" in output
+    for report in (names["loader"].explain(), names["loader"].stats()):
+        assert repr(report) == str(report)

@@ -1,4 +1,5 @@
 import json
+import re
 import ssl
 import subprocess
 import uuid
@@ -8,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests import s3
-from tests.loaders import Samples, forked_loader, needs_posix
+from tests.loaders import Samples, forked_loader, needs_posix, run_script
 from threadloader.datasets.storage import Storage
 
 pytest.importorskip("obstore")
@@ -39,8 +40,9 @@ def test_s3fs_makes_only_the_first_request(bucket):
         lambda answer: answer.replace(b"200 OK", b"503 No", 1),
         lambda answer: answer[:-1],
         lambda answer: answer[:30],
+        lambda answer: answer[:-1] + bytes([answer[-1] ^ 1]),
     ],
-    ids=["status", "cut body", "cut head"],
+    ids=["status", "cut body", "cut head", "flipped bit"],
 )
 def test_a_spoilt_answer_is_left_to_s3fs(bucket, spoil, monkeypatch):
     monkeypatch.setattr("threadloader.datasets.s3._PAUSE_SECONDS", 0)
@@ -159,3 +161,31 @@ def test_tls_has_the_certificates_of_s3fs(bucket, tmp_path):
         with pytest.raises(OSError, match="CERTIFICATE_VERIFY_FAILED"):
             assert_downloads(relay.endpoint, **options)
     assert len(relay.requests) == 4
+
+
+def test_tags_that_are_no_digests_cost_one_more_request(bucket):
+    with closing(s3.Relay(bucket)) as relay:
+        relay.edit = lambda answer: re.sub(rb'(?i)(etag: ")\w+', rb"\g<1>" + b"0" * 32, answer)
+        assert_downloads(relay.endpoint)
+    assert (relay.by_s3fs, len(relay.requests)) == (2, 5)
+
+
+def test_a_variable_that_only_obstore_refuses_does_no_harm(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_CHECKSUM_ALGORITHM", "CRC32")
+    assert_downloads(bucket)
+
+
+@needs_posix
+def test_a_forked_worker_leaves_alone_the_programs_own_obstore(bucket):
+    source = f"""
+        from obstore.store import S3Store
+        from tests import s3
+        from tests.loaders import Samples, forked_loader
+        from threadloader.datasets.storage import Storage
+
+        S3Store("data", client_options=dict(allow_http=True)).get("direct/first").bytes()
+        storage = Storage("s3://data/direct", s3.options({bucket!r}))
+        sizes = Samples(3, lambda *_: len(storage.fetch(storage.prefix + "last")))
+        print(*forked_loader(sizes, None, num_workers=1, timeout=30))
+    """
+    assert run_script(source).split() == [str(len(OBJECTS["last"]))] * 3

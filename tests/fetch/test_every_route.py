@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,13 +11,22 @@ from hypothesis import Phase, event, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, get_worker_info
-from torchvision import datasets
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import threadloader
 from tests.fetch.test_arrays import in_memory
-from tests.loaders import Samples, Shards, assert_same, draw, forked_loader, seed_everything
+from tests.loaders import (
+    Samples,
+    Shards,
+    assert_matches_fork,
+    assert_same,
+    draw,
+    forked_loader,
+    seed_everything,
+)
 from tests.pictures import make_folder
 from threadloader import DataLoader
 from threadloader.fetch.catalog import datasets_in
@@ -285,3 +295,39 @@ def test_shared_memory_is_read_as_it_is_now():
     rows = torch.zeros(12).share_memory_()
     loader = DataLoader(TensorDataset(rows), num_workers=1, prefetch_factor=1)
     assert [(rows.add_(1), int(batch))[1] for (batch,) in loader][-1] >= 10
+
+
+COLLATIONS = {
+    "an entry for tensors": lambda: mock.patch.dict(
+        default_collate_fn_map, {torch.Tensor: lambda batch, **_: torch.stack(batch).half()}
+    ),
+    "an entry for images": lambda: mock.patch.dict(
+        default_collate_fn_map, {tv_tensors.Image: lambda batch, **_: torch.cat(batch)}
+    ),
+    "v2's return type": lambda: tv_tensors.set_return_type("TVTensor"),
+}
+
+
+@pytest.mark.parametrize("collation", COLLATIONS)
+@pytest.mark.parametrize("kind", ["tensors", "cifar", "folder", "wrapped"])
+def test_changes_to_default_collate_hold(folder, collation, kind):
+    dataset = DATASETS[kind.replace("wrapped", "folder")](folder, cropping_v2(), None)
+    if kind == "wrapped":
+        dataset = Samples(COUNT, lambda _, index, inner=dataset: inner[index])
+    with COLLATIONS[collation]():
+        assert_matches_fork(lambda: dataset, num_workers=0)
+
+
+def test_names_as_targets_come_as_torch_collates_them(folder):
+    assert_matches_fork(lambda: datasets.ImageFolder(folder, fixed(), "abc".__getitem__))
+
+
+@pytest.mark.parametrize("how", ["memory", "step", "dataset"])
+def test_the_loop_steers_persistent_workers_through_what_they_share(folder, how):
+    dataset = datasets.ImageFolder(folder, fixed())
+    step = dataset.transform.transforms[-1]
+    step.mean = torch.zeros(1).share_memory_() if how == "memory" else torch.zeros(1)
+    threadloader.shared({"memory": [], "step": step, "dataset": dataset}[how])
+    loader = DataLoader(dataset, 4, num_workers=2, persistent_workers=True)
+    list(loader), step.mean.fill_(1)
+    assert_same(list(loader), list(data.DataLoader(dataset, 4)))

@@ -2,6 +2,7 @@
 
 import io
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -159,3 +160,38 @@ def test_a_step_that_does_nothing_does_not_load_the_file():
     transform = v1.Compose([v1.RandomHorizontalFlip(0), v1.RandomGrayscale(0)])
     with hooks.deferred_images():
         assert transform(Image.open(io.BytesIO(PHOTO[: len(PHOTO) - 200]))).size == (83, 61)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("library", [v1, v2])
+def test_the_draws_of_a_call_that_fails_count(library, workers):
+    steps = [library.RandomApply([library.Resize(90)]), library.RandomCrop(70), library.ToTensor()]
+
+    def tries(dataset, index):
+        for count in range(50):
+            with suppress(ValueError):
+                return library.Compose(steps)(Image.open(io.BytesIO(PHOTO))), count
+
+    assert_matches_fork(lambda: Samples(8, tries), num_workers=workers)
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+@pytest.mark.parametrize("size, ratio", [((2, 50), (5, 6)), ((50, 1), (0.2, 0.5))])
+def test_an_empty_crop_is_torchvisions(library, size, ratio):
+    transform = library.Compose([library.RandomResizedCrop(8, ratio=ratio), library.ToTensor()])
+    expected = outcome(transform, data := encode(picture(*size)), 0)
+    with hooks.deferred_images():
+        assert_same(outcome(transform, data, 0), expected)
+
+
+def test_an_edit_to_a_classs_table_of_operations_ends_its_plan(monkeypatch):
+    transform = v2.Compose([v2.Resize((20, 20)), v2.TrivialAugmentWide(), v2.ToImage()])
+
+    def make():
+        return Samples(12, lambda dataset, index: transform(Image.open(io.BytesIO(PHOTO))))
+
+    assert_matches_fork(make)
+    menu = dict(v2.TrivialAugmentWide._AUGMENTATION_SPACE)
+    del menu["Solarize"]
+    monkeypatch.setattr(v2.TrivialAugmentWide, "_AUGMENTATION_SPACE", menu)
+    assert_matches_fork(make)

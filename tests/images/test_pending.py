@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImagePalette
 from PIL.JpegImagePlugin import JpegImageFile
 
 from tests.images.rendering import needs_kernel, orientation_tag
@@ -90,3 +90,16 @@ def test_the_limit_on_pixels_holds(opener, monkeypatch):
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
         with pytest.raises(Image.DecompressionBombError):
             opener(TAGGED)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_palette_that_is_assigned_to_a_grey_image_holds(format):
+    def coloured():
+        image = Image.open(io.BytesIO(encode(picture(30, 20).convert("L"), format)))
+        image = image.crop((1, 1, 20, 15))
+        image.palette = ImagePalette.raw("RGB", bytes(range(256)) * 3)
+        return image.transpose(0).convert("RGB").tobytes()
+
+    expected = coloured()
+    with hooks.deferred_images():
+        assert coloured() == expected

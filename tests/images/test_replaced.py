@@ -5,6 +5,7 @@ import io
 import pkgutil
 
 import pytest
+import torch
 from PIL import Image, ImageEnhance, ImageOps
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -92,3 +93,18 @@ def test_only_a_replacement_counts_and_only_while_it_is_there(monkeypatch):
         assert replaced_function() == "PIL.ImageEnhance.Color.enhance"
         assert "PIL.ImageEnhance.Color.enhance" in DataLoader([0], num_workers=1).explain()
     assert replaced_function() is None
+
+
+def test_an_automatic_augmentations_own_helper_may_be_replaced(monkeypatch, tmp_path):
+    replace(monkeypatch, "torchvision.transforms.autoaugment._apply_op")
+    transform = v1.Compose([v1.Resize((20, 20)), v1.RandAugment(), v1.ToTensor()])
+    assert_matches_fork(lambda: datasets.ImageFolder(make_folder(tmp_path), transform))
+
+
+def test_a_global_hook_that_comes_after_the_first_epoch_runs(tmp_path):
+    dataset = datasets.ImageFolder(make_folder(tmp_path), recipe())
+    assert_matches_fork(lambda: dataset)
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda step, _, result: result * 2 if isinstance(step, v1.Normalize) else None
+    ):
+        assert_matches_fork(lambda: dataset)

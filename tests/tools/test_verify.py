@@ -58,6 +58,11 @@ def test_it_finds_the_same_batches_and_changes_nothing(kind, make):
 
 
 @needs_posix
+def test_a_report_reads_as_a_notebook_cells_value():
+    report = verify(DataLoader(range(4)), epochs=1)
+    assert repr(report) == str(report) and "The same" in repr(report)
+
+
 def test_it_names_the_first_sample_and_field_that_differ():
     def load(dataset, index):
         return torch.ones(99), {"label": index + 100 * (index >= 15 and on_a_thread())}

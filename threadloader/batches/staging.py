@@ -1,12 +1,14 @@
 """The host memory that workers fill for one batch. The training thread reserves it."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
+from torch.utils.data._utils import collate
 
 from ..isolation.current import current
 from ..isolation.detaching import detached
@@ -129,6 +131,18 @@ class Staging:
         return with_type_of(tensor, tensor.clone())
 
 
+def is_plain_stack(collate_fn: Any) -> bool:
+    """Whether it is default_collate, and the program has not changed what that makes of tensors."""
+    if collate_fn is not default_collate:
+        return False
+    helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
+    return not getattr(helpers, "_TORCHFUNCTION_SUBCLASS", False) and all(
+        function is collate.collate_tensor_fn
+        for kind, function in [*collate.default_collate_fn_map.items()]
+        if isinstance(kind, type) and issubclass(kind, torch.Tensor)
+    )
+
+
 def collate_into(
     staging: Staging | None,
     collate_fn: Callable[[Any], Any],
@@ -141,7 +155,7 @@ def collate_into(
     outer, current.new_storage = current.new_storage, staging.storage if staging else None
     try:
         batch = collate_fn(samples)
-        if staging and (not (is_default or collate_fn is default_collate) or staging.wants_copy):
+        if staging and (not (is_default or is_plain_stack(collate_fn)) or staging.wants_copy):
             batch = staging.unshare(batch)
         return mark_produced(batch) if staging else batch
     finally:

@@ -5,21 +5,23 @@ So it makes only the first, which shows obstore the endpoint, the region and the
 Whatever does not succeed at once is left to s3fs, with its retries and its errors.
 """
 
-import os
+import hashlib
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from botocore import UNSIGNED
 from botocore.utils import get_environ_proxies
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 _TRUSTED_SECONDS = 60  # botocore renews credentials at least 10 minutes before they expire
 _PAUSE_SECONDS = 1  # after a failure, so that a server in trouble meets s3fs's back-off
 _LOGIN = "access_key_id", "secret_access_key", "token"
-_PROCESS = os.getpid()  # obstore's threads do not outlive a fork
 
 
 class _Target(NamedTuple):
@@ -52,18 +54,26 @@ class _Bucket:
         }
         self.target, self._store = target, S3Store(name, **settings)
         self.ends, self.has_failed = 0.0, False  # at `ends`, s3fs is asked again
+        self._has_digests = True  # an ETag is the MD5, unless the bucket encrypts with KMS
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str, again: Callable[[], bytes]) -> bytes | None:
+        """`again` has s3fs download it, which verifies the object's checksum."""
         # obstore would drop a slash at either end, and so ask for another object.
         if self.has_failed or time.monotonic() >= self.ends or key != key.strip("/"):
             return None
         try:
-            return bytes(self._store.get(key).bytes())
+            answer = self._store.get(key)
+            tag, body = (answer.meta["e_tag"] or "").strip('"'), bytes(answer.bytes())
         except (FileNotFoundError, ValueError):  # which say nothing about the other objects
             return None
         except Exception:
             self.ends, self.has_failed = time.monotonic() + _PAUSE_SECONDS, True
             return None
+        is_checked = self._has_digests and len(tag) == 32
+        if is_checked and hashlib.md5(body, usedforsecurity=False).hexdigest() != tag:
+            body, first = again(), body
+            self._has_digests = body != first
+        return body
 
 
 class S3Reader:
@@ -73,20 +83,21 @@ class S3Reader:
         self._files, self.client = files, files.s3
         self._targets: dict[str, _Target] = {}  # of s3fs's latest request, by bucket
         self._buckets: dict[str, _Bucket] = {}
-        if os.getpid() == _PROCESS:
-            self.client.meta.events.register_last("before-sign.s3.GetObject", self._learn)
+        self.client.meta.events.register_last("before-sign.s3.GetObject", self._learn)
 
     def cat_file(self, path: str) -> bytes:
         name, key, version = self._files.split_path(path)
         bucket = self._buckets.get(name)
-        if bucket and not version and (body := bucket.get(key)) is not None:
+        by_s3fs = partial(self._files.cat_file, path)
+        if bucket and not version and (body := bucket.get(key, by_s3fs)) is not None:
             return body
-        body = self._files.cat_file(path)  # it retries, follows redirects and renews credentials
+        body = by_s3fs()  # it retries, follows redirects and renews credentials
         is_due = bucket is None or time.monotonic() >= bucket.ends
         if is_due and (target := self._targets.pop(name, None)):
-            if bucket is None or bucket.target != target:
-                bucket = self._buckets[name] = _Bucket(name, target, self.client.meta.config)
-            bucket.ends, bucket.has_failed = time.monotonic() + _TRUSTED_SECONDS, False
+            with suppress(BaseError):  # obstore refuses values in the environment that s3fs takes
+                if bucket is None or bucket.target != target:
+                    bucket = self._buckets[name] = _Bucket(name, target, self.client.meta.config)
+                bucket.ends, bucket.has_failed = time.monotonic() + _TRUSTED_SECONDS, False
         return body
 
     async def _learn(self, request: Any, request_signer: Any, **signing: Any) -> None:

@@ -20,6 +20,7 @@ from .walking import list_folder, quoted, unquoted, walk
 
 T = TypeVar("T")
 
+_PROCESS = os.getpid()  # obstore's threads do not outlive a fork
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]+://")
 _PASSWORD = re.compile(r"(://[^/@:]*):([^/]*)@")
 _QUERY = re.compile(r"\?(.*?)(?=::|$)")
@@ -192,7 +193,7 @@ def _behind_caches(files: Any) -> Any:
 def _download(files: Any, path: str) -> bytes:
     if type(files) is SimpleCacheFileSystem and not files.compression:
         return _through_simple_cache(files, path)
-    if type(files).__name__ == "S3FileSystem" and _has_obstore():
+    if type(files).__name__ == "S3FileSystem" and os.getpid() == _PROCESS and _has_obstore():
         from .s3 import reader_for  # it needs the s3 extra
 
         files = reader_for(files)

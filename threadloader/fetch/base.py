@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import default_collate
-
-from ..batches.staging import Staging
+from ..batches.staging import Staging, is_plain_stack
 from ..images import hooks, kernel
 from ..images.local import DECODE_SECONDS, RAN, SAMPLES, SECONDS, caching, local, reporting
 from .records import Epoch, Failure, Loaded, Request
@@ -45,7 +43,7 @@ class Fetcher:
         settings, defers, progress = self.settings, self.route.defers_images, kernel.progress()
         cache = self.epoch.cache if defers else None
         before, outer = progress[:], local.empty
-        has_rows = count and settings.batched and settings.collate_fn is default_collate
+        has_rows = count and settings.batched and is_plain_stack(settings.collate_fn)
         try:
             worker.rows.begin(count, staging.stack if has_rows else None)
             local.empty = worker.rows.empty

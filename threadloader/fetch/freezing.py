@@ -2,12 +2,15 @@
 
 import copy
 import math
+from multiprocessing.managers import BaseProxy
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from ..datasets.samples import Samples
-from ..isolation import kinds
+from ..isolation import kinds, sharing
 from ..isolation.copying import Copier
 from ..isolation.snapshot import Snapshot
 from .catalog import datasets_in
@@ -19,6 +22,19 @@ def _tables_of(dataset: Any) -> dict[str, Any]:
     held = vars(dataset)
     names = ["samples"] if "samples" in held else ["indices", "tensors", "data", "targets"]
     return {name: held[name] for name in names if name in held}
+
+
+def takes_live_edits(dataset: Any) -> bool:
+    """Whether the loop can steer running workers, through memory or objects that they share."""
+    inner = [each for _, each in datasets_in(dataset)]
+    tables = [table for each in inner for table in _tables_of(each).values()]
+    steps = Snapshot({"transforms": [vars(each).get("transform") for each in inner]})
+    return any(id(each) in sharing.objects for each in (*inner, *tables)) or any(
+        steps.reaches_shared
+        or isinstance(value, BaseProxy)
+        or (isinstance(value, torch.Tensor | np.ndarray) and steps.states.get(key) is None)
+        for key, value in steps.seen.items()
+    )
 
 
 def freeze(dataset: Any, deep: bool) -> tuple[Any, Snapshot]:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ..batches.produced import mark_produced
-from ..batches.staging import ImageBuffer, Staging
+from ..batches.staging import ImageBuffer, Staging, is_plain_stack
 from ..images.batch import BatchWriter
 from ..images.draws import KernelDraws
 from ..isolation.current import current
@@ -36,7 +36,7 @@ class ImageBatch:
             request,
             staging,
         )
-        self._is_stacked = fetcher.settings.collate_fn is default_collate
+        self._is_stacked = is_plain_stack(fetcher.settings.collate_fn)
         self._images = self._reserve(known)
         self._draws = KernelDraws(worker.scope.streams or current.streams)
         self._writer = BatchWriter(self._images.array, self._draws, self._images.holds_levels)
@@ -112,7 +112,7 @@ class ImageBatch:
         if not loaded.size:
             return loaded
         if self._is_stacked:
-            targets = targets if torch.is_tensor(targets) else default_collate(targets)
+            targets = targets if torch.is_tensor(targets) else default_collate((*targets,))  # type: ignore[arg-type]
             loaded.batch = [self._images.result(loaded.size), targets]
             if current.worker_info is not None:  # target_transform may have used a GPU
                 loaded.batch = mark_produced(loaded.batch)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from torch.utils.data import ConcatDataset, default_collate
+from torch.utils.data import ConcatDataset
 
+from ..batches.staging import is_plain_stack
 from ..images.planning import Fidelity
 from ..isolation.snapshot import Snapshot
 from ..settings import Settings
 from .catalog import Catalog
-from .freezing import freeze
+from .freezing import freeze, takes_live_edits
 from .recognition import Kind, Known
 
 
@@ -26,9 +27,11 @@ class Route:
 
     def for_workers(self, settings: Settings) -> "Route":
         """Spares the workers their copies of the program, if they would run none of its code."""
-        has_code = settings.collate_fn is not default_collate or settings.worker_init_fn is not None
+        has_code = not is_plain_stack(settings.collate_fn) or settings.worker_init_fn is not None
         has_code |= any(known.target_transform is not None for known in self.known)
         if has_code or not (self.makes_whole_batches and settings.threaded):
+            return self
+        if takes_live_edits(settings.dataset):
             return self
         if settings.isolation == "none":
             return replace(self, is_frozen=True)
@@ -40,7 +43,7 @@ class Route:
 
 def choose_route(settings: Settings) -> Route:
     """Returns the fastest route. With `native=True`, raises unless the dataset is recognised."""
-    is_stacked = settings.batched and settings.collate_fn is default_collate
+    is_stacked = settings.batched and is_plain_stack(settings.collate_fn)
     catalog = Catalog(settings.dataset, Fidelity.VALUES if is_stacked else Fidelity.STRIDES)
     if settings.iterable:
         name = type(settings.dataset).__qualname__
@@ -84,7 +87,7 @@ def _for_images(settings: Settings, catalog: Catalog, known: tuple[Known, ...]) 
         )
     why = "the dataset and every step are known, so the kernel writes straight into the batch"
     faster = "" if has_files else "larger batches"
-    if settings.collate_fn is not default_collate:
+    if not is_plain_stack(settings.collate_fn):
         faster = "the default collate_fn spares a copy; mix or reshape the batch in the loop"
     return Route(catalog, why, faster, name, known, makes_whole_batches=True)
 

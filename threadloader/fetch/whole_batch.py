@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
-from ..batches.staging import Staging
+from ..batches.staging import Staging, is_plain_stack
 from ..images import hooks, kernel
 from ..images.kernel import Progress
 from ..images.local import caching, reporting
@@ -82,7 +81,7 @@ class BatchFetcher(SampleFetcher):
         with profiled("gather"):
             if known.kind is Kind.PIXELS:
                 return self._gather_pixels(worker, known, request, rows, staging)
-            if self.settings.collate_fn is not default_collate:
+            if not is_plain_stack(self.settings.collate_fn):
                 return None
             index, batch = torch.from_numpy(rows), []
             for tensor in known.dataset.tensors:

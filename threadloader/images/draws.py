@@ -122,9 +122,11 @@ def _beside_others(draw: Callable[[np.ndarray], Any]) -> Any:
     with _sharing:
         state = torch.default_generator.get_state().numpy()
         left = state[8:12].view(np.int32)
-        before, result = int(left[0]), draw(state)
-        torch.rand((before - int(left[0])) % _WORDS, dtype=torch.float32, device="cpu")
-        return result
+        before = int(left[0])
+        try:
+            return draw(state)
+        finally:
+            torch.rand((before - int(left[0])) % _WORDS, dtype=torch.float32, device="cpu")
 
 
 @cache

@@ -239,7 +239,7 @@ def at_hand(value: Any) -> DeferredImage | None:
     if type(value) is not Image.Image and not is_pillows(value):
         return None
     names = value.__dict__
-    if "info" in names and "transparency" in names["info"]:
+    if "info" in names and "transparency" in names["info"] or names.get("palette"):
         return None
     if CORE not in names:
         if pixels := _PENDING in names and names[_PENDING].image:
@@ -272,10 +272,10 @@ def access_of(image: Image.Image, any_mode: bool = False) -> PixelAccess | None:
     pixels = access and access.image
     # Some code sets these two itself.
     is_intact = pixels and pixels.size == names["_size"] and pixels.mode == names[_MODE]
-    if not is_intact or names[_MODE] in MODES:
-        return access if is_intact else None
-    palette = image.palette  # which Pillow applies at the next load, if it has been edited
-    return access if any_mode and not (palette and palette.dirty) else None
+    palette = names.get("palette")  # which Pillow applies at the next load, if it has been edited
+    if not is_intact or (palette and palette.dirty):
+        return None
+    return access if any_mode or names[_MODE] in MODES else None
 
 
 def pixels_of(

@@ -92,8 +92,10 @@ class Plan:
         if not is_decoded and type(image) is not Image.Image:
             pending.load_jpeg(image)
         if streams and (code := self._only_code) and not is_decoded and start.is_first_use():
-            program, size, _ = draw_program(code, start.size, streams.lend_state())
-            streams.settle()
+            try:
+                program, size, _ = draw_program(code, start.size, streams.lend_state())
+            finally:  # a step that fails has drawn too
+                streams.settle()
             return self.table.render_program(start.source, program, size)  # type: ignore[union-attr]
         draws = KernelDraws(streams)
         try:

@@ -121,6 +121,8 @@ def _after_one(plan: Plan, step: Any, fidelity: Fidelity) -> Plan:
     if (drawer := as_drawer(step)) is None:
         raise NotNative("no stage does that")
     is_scaled = plan.table and not plan.table.is_identity()
+    if isinstance(drawer, RandomErasing) and np.size(drawer.value) not in (1, len(plan.mode)):
+        raise NotNative("its value does not suit the image's channels")
     if isinstance(drawer, RandomErasing) and plan.table and (fidelity or is_scaled):
         return replace(plan, eraser=drawer)
     if isinstance(drawer, Branching):
@@ -159,6 +161,9 @@ def _fits(code: bytes) -> bool:
 
 def _after_geometry(plan: Plan, step: Step, geometry: Geometry, fidelity: Fidelity) -> Plan:
     _require_levels(geometry, len(plan.mode))
+    least, most = getattr(geometry, "ratio", (1, 1))
+    if least >= 2 or most <= 0.5:
+        raise NotNative("its ratio can give an empty crop")
     if plan.table:
         _require_same_result_on_levels(step, geometry, plan.table, fidelity)
     elif hasattr(geometry, "interpolation"):

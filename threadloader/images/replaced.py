@@ -7,6 +7,7 @@ import sys
 from operator import attrgetter
 from typing import Any
 
+import torch
 from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, JpegImagePlugin
 
 _ENHANCERS = ("Brightness", "Color", "Contrast", "Sharpness")
@@ -31,8 +32,15 @@ _PILLOW = {module: [x for x in names if _exists(module, x)] for module, names in
 _PILLOW_GETTERS = [(module, attrgetter(*names)) for module, names in _PILLOW.items()]
 _TORCHVISION = [
     f"torchvision.transforms.{name}"
-    for name in ("functional", "_functional_pil", "_functional_tensor", "v2.functional")
+    for name in [
+        "functional",
+        "_functional_pil",
+        "_functional_tensor",
+        "autoaugment",
+        "v2.functional",
+    ]
 ]
+_GLOBAL_HOOKS = ("_global_forward_hooks", "_global_forward_pre_hooks")
 _LIBRARIES = {"PIL", "torchvision", "torch", "threadloader", "typing", "builtins"}
 
 _latest: list[tuple[list[Any], str | None]] = [([], None)]  # what was looked at, and the answer
@@ -50,6 +58,8 @@ def is_replacement(value: Any, library: str = "") -> bool:
 
 def replaced_function() -> str | None:
     """The name of one such function, or None. It takes microseconds while nothing changes."""
+    if any(getattr(torch.nn.modules.module, name, None) for name in _GLOBAL_HOOKS):
+        return "torch.nn.Module.__call__, through a global forward hook"
     modules = {name: vars(sys.modules[name]) for name in _TORCHVISION if name in sys.modules}
     pillow = [Image.OPEN.get("JPEG"), *(get(module) for module, get in _PILLOW_GETTERS)]
     seen, answer = _latest[0]

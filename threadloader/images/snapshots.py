@@ -10,6 +10,7 @@ from .plan import Plan
 from .recognise import BEHAVIOUR, may_be_known
 
 _WATCHED_PRIVATE = ("_fill", "_forward_hooks", "_forward_pre_hooks", "_modules", "_policies")
+_MENU = "_AUGMENTATION_SPACE"  # v2's table of operations, which belongs to the class
 
 
 class StepSnapshot:
@@ -18,19 +19,26 @@ class StepSnapshot:
     It refers to no object of the user's, so every worker and epoch can use it.
     """
 
-    __slots__ = ("_kind", "_get_methods", "_methods", "_settings")
+    __slots__ = ("_kind", "_get_methods", "_methods", "_settings", "_menu")
 
     def __init__(self, step: Any) -> None:
         self._kind, self._settings = type(step), None
         if may_be_known(kind := self._kind):
             self._get_methods = attrgetter(*(name for name in BEHAVIOUR if hasattr(kind, name)))
             self._methods, self._settings = self._get_methods(kind), _snapshot(vars(step))
+            self._menu = _menu_of(step) if hasattr(kind, _MENU) else None
 
     def __eq__(self, step: Any) -> bool:
-        return type(step) is self._kind and (
-            self._settings is None
-            or (self._settings == step.__dict__ and self._methods == self._get_methods(self._kind))
-        )
+        if type(step) is not self._kind or self._settings is None:
+            return type(step) is self._kind
+        is_same = self._settings == step.__dict__ and self._methods == self._get_methods(self._kind)
+        return is_same and (self._menu is None or self._menu == _menu_of(step))
+
+
+def _menu_of(step: Any) -> list[Any]:
+    """By the code of its functions, of which each worker has copies."""
+    rows = getattr(step, _MENU).items()
+    return [(name, [getattr(each, "__code__", each) for each in row]) for name, row in rows]
 
 
 class _ArraySnapshot:
@@ -83,5 +91,6 @@ class Watch:
         elif may_be_known(type(value)):
             self._holders.append(names := vars(value))
             parts = [x for name, x in names.items() if name[0] != "_" or name in _WATCHED_PRIVATE]
+            parts.append(getattr(value, _MENU) if hasattr(type(value), _MENU) else None)
         for each in parts:
             self._add(each)

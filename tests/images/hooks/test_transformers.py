@@ -99,3 +99,18 @@ def test_a_dataset_may_edit_its_processor_as_it_runs():
 
     kind = transformers.CLIPImageProcessor
     assert_matches_fork(lambda: Samples(16, load, processor=kind(size=20, crop_size=20)))
+
+
+def test_a_subclass_that_computes_its_settings_runs_as_written():
+    class Scheduled(transformers.ViTImageProcessor):
+        def _standardize_kwargs(self, **options):
+            return super()._standardize_kwargs(**options)
+
+    class Computed(transformers.ViTImageProcessor):
+        resample = property(lambda self: 2, lambda self, value: None)
+
+    class Plain(transformers.ViTImageProcessor):
+        size = {"height": 20, "width": 20}
+
+    found = [is_native(kind(), photos((40, 30))) for kind in (Scheduled, Computed, Plain)]
+    assert found == [False, False, True]

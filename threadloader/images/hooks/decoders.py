@@ -33,9 +33,9 @@ def _open(source: Any, turns_upright: bool) -> DeferredImage | None:
     return DeferredImage(data, size, mode)
 
 
-def _decode(image: DeferredImage, channels: int) -> np.ndarray:
-    out = np.empty((image.height, image.width, channels), np.uint8)
-    kernel.render((image.source,), (b"",), out, True, kernel.IDENTITY_TABLE)
+def _decode(image: DeferredImage, *channels: int) -> np.ndarray:
+    out = np.empty((image.height, image.width, *channels), np.uint8)
+    kernel.render((image.source,), (b"",), np.atleast_3d(out), True, kernel.IDENTITY_TABLE)
     local.report[BY_KERNEL] += 1
     return out
 
@@ -69,7 +69,7 @@ def _as_opencv(source: Any, flags: Any = _COLOR) -> np.ndarray | None:
     if not (image := _open(source, turns_upright=not flags & _IGNORE_ORIENTATION)):
         return None
     if image.mode == "L" and colours in (_UNCHANGED, _GRAYSCALE):
-        return _decode(image, 1).reshape(image.height, image.width)
+        return _decode(image)
     if colours == _GRAYSCALE:  # which is the file's luma, and not made from its colours
         return None
     pixels = _decode(image, 3)

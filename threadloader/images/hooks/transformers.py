@@ -22,8 +22,10 @@ _BACKENDS = "transformers.image_processing_backends"
 _METHODS = (
     *("_preprocess_image_like_inputs", "_prepare_image_like_inputs", "_prepare_images_structure"),
     *("fetch_images", "process_image", "convert_to_rgb", "_preprocess", "resize", "center_crop"),
+    *("_standardize_kwargs", "_merge_and_standardize_kwargs"),
     *("rescale", "normalize", "rescale_and_normalize", "_fuse_mean_std_and_rescale_factor"),
 )
+_ENTRANCES = ("__init__", "__call__", "preprocess", "__dict__", "__weakref__")
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 _TRIAL_SIZES = ((301, 263), (97, 150))
 _MOST_RECIPES, _MOST_SIDE = 16, 1 << 14
@@ -134,6 +136,11 @@ def _is_plain(processor: Any) -> bool:
         each for each in (module.TorchvisionBackend, module.PilBackend) if each in kind.__mro__
     )
     base = next(bases, None)
+    own = (each for each in kind.__mro__ if not each.__module__.startswith("transformers"))
+    # The user's method or property could give other settings for each call.
+    added = [item for each in own if each is not object for item in vars(each).items()]
+    if any(hasattr(value, "__get__") and name not in _ENTRANCES for name, value in added):
+        return False
     return vars(processor).keys().isdisjoint(_METHODS) and all(
         (method := getattr(kind, name, None)) is getattr(base, name, None)
         and getattr(method, "__module__", "transformers").startswith("transformers")

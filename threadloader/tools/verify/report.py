@@ -51,7 +51,7 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `verify`. Print it for all that it found.
+    """The result of `verify`. As text it gives all that was found.
 
     Attributes:
         same: whether the batches were equal bit for bit. None if torch's workers failed or hung.
@@ -68,6 +68,8 @@ class Report:
             for name, text in self._lines.items()
             if text
         )
+
+    __repr__ = __str__  # for a notebook cell's value
 
 
 def verify(loader: TorchLoader[Any], batches: int = 50, epochs: int = 2) -> Report:
