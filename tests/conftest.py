@@ -1,3 +1,4 @@
+import gc
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each later collection would walk all the libraries that the tests import
 
 
 @pytest.fixture(scope="session")

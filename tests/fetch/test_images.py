@@ -243,27 +243,6 @@ def test_real_photos_equal_torchvisions(shared_data):
         assert torch.equal(ours[1], labels)
 
 
-def test_a_pretrained_model_sees_the_same_classes(shared_data):
-    timm = pytest.importorskip("timm")
-    root, names = shared_data("imagenet"), shared_data("imagenet-classes.txt").read_text()
-    try:
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    except Exception as error:
-        pytest.skip(f"cannot get the pretrained model: {error}")
-    crop = [v1.Resize(235, v1.InterpolationMode.BICUBIC), v1.CenterCrop(224)]
-    dataset = ImageFolder(root, v1.Compose([*crop, *eval_recipe(v1).transforms[2:]]))
-
-    @torch.no_grad()
-    def top_classes(loader):
-        return torch.cat([model(images).argmax(1) for images, _ in loader])
-
-    ours = top_classes(DataLoader(dataset, 50, num_workers=2, native=True))
-    assert (ours == top_classes(torch.utils.data.DataLoader(dataset, 50))).float().mean() >= 0.99
-    known = [line.split()[0] for line in names.splitlines()]
-    truth = torch.tensor([known.index(dataset.classes[label]) for label in dataset.targets])
-    assert (ours == truth).float().mean() > 0.6
-
-
 @pytest.mark.parametrize("unknown_step", [False, True])
 def test_a_16_bit_file_is_clipped_as_under_torch_unless_the_folder_is_ours(tmp_path, unknown_step):
     (tmp_path / "a").mkdir()

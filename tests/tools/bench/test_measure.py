@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import mmap
 from types import SimpleNamespace
 
 import pytest
@@ -34,7 +35,10 @@ def test_memory_readings_show_a_leak(workload):
     def leaking():
         leaked = []
         while True:
-            leaked.append(b"x" * 40_000_000)
+            leaked.append(
+                mmap.mmap(-1, 40_000_000, access=mmap.ACCESS_COPY)
+            )  # fresh, unlike malloc
+            leaked[-1].write(bytes(40_000_000))
             yield torch.zeros(3, 3, 224, 224), torch.zeros(3)
 
     first, _, third = measure.measure_memory(loader_of(leaking()), workload, 3)
