@@ -72,8 +72,11 @@ def test_numbers_and_the_state_after_them_are_torchs(seed, script, on_a_worker):
     assert (numbers, state.tolist()) == expected
 
 
+RATIOS = spans(0.05, 12).filter(lambda span: span[0] < 2 and span[1] > 0.5)  # others get no plan
+
+
 @settings(max_examples=300)
-@given(libraries, seeds, sides, sides, spans(0.001, 1.5), spans(0.05, 12))
+@given(libraries, seeds, sides, sides, spans(0.001, 1.5), RATIOS)
 def test_boxes_of_random_resized_crop(library, seed, width, height, scale, ratio):
     crop, image = library.RandomResizedCrop(7, scale, ratio), torch.empty(0, height, width)
     code, state = plan_of(crop).stages[0].code, state_after(seed)

@@ -181,6 +181,8 @@ class Program:
     def filter(self, image):
         blur = self.pick(ImageFilter.GaussianBlur, ImageFilter.BoxBlur)
         radius = self.rarely(self.random.uniform(0, 4), 0, 2, (1, 2), None)
+        if 1 in image.size and "post" in Image.__version__:
+            return None  # Pillow-SIMD's blur reads beyond such an image
         return image.filter(self.rarely(blur(radius), ImageFilter.SHARPEN, blur, "none"))
 
     def warp(self, image):
