@@ -144,3 +144,13 @@ def test_that_loss_is_said_once(monkeypatch):
     with pytest.warns(UserWarning, match="the loss") as said:
         list(loader), list(loader)
     assert [each.filename for each in said] == [__file__]
+
+
+def test_samples_that_mostly_wait_are_not_bound_by_the_gil():
+    loader = DataLoader(Samples(64, lambda *_: time.sleep(0.005) or 0), 4, num_workers=4)
+    list(loader)
+    counters = loader._epoch_control.history.counters
+    assert counters.gil_batches == -16
+    counters.workers = Times(4 * counters.seconds, cpu=counters.seconds)  # as if on one whole core
+    assert counters.summarise(4, False, cpus=8).bound_by == "storage"
+    assert counters.loss_to_the_gil(4, False, cpus=8) is None

@@ -41,8 +41,8 @@ def test_names_the_call_that_needed_the_pixels():
 
 
 def test_says_why_pillow_decoded():
-    lines = explained(photos(train_recipe(v1), progressive=True))
-    assert "4 by Pillow (progressive JPEG)" in lines["images"] and "baseline" in lines["faster"]
+    lines = explained(photos(train_recipe(v1), format="BMP"))
+    assert "4 by Pillow (BMP)" in lines["images"] and "baseline" in lines["faster"]
 
 
 @pytest.mark.parametrize("dataset", [Samples(4, lambda *_: "text"), photos(train_recipe(v1))])

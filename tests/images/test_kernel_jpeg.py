@@ -2,13 +2,15 @@
 
 import io
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
+from tests.fuzzing import mutate, rounds
 from tests.images.rendering import (
     END_OF_IMAGE,
     SAMPLINGS,
@@ -208,3 +210,20 @@ def test_decodes_in_full_where_reducing_would_show(operations):
     data, size = encode(picture(200, 200)), operations[-1].size_after(None)
     full = render_reduced(data, operations, size, reduced_decode=False)
     assert np.array_equal(render_reduced(data, operations, size), full)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("chroma", range(3))
+def test_a_progressive_file_is_decoded_whole_only_to_pillows_pixels(mode, chroma):
+    whole = encode(picture(61, 47).convert(mode), subsampling=chroma, progressive=True)
+    assert kernel.decode_progressive(whole, (61, 47), mode) is not None
+    assert kernel.decode_progressive(whole, (60, 47), mode) is None
+    lacking = whole[: whole.rindex(b"\xff\xda")] + b"\xff\xd9"
+    assert kernel.decode_progressive(lacking, (61, 47), mode) is None
+    for rng in rounds(500):
+        data = mutate(whole, rng)
+        size = kernel.jpeg_size(data)
+        if size == (61, 47) and (out := kernel.decode_progressive(data, size, mode)) is not None:
+            with suppress(UnidentifiedImageError):  # a header that Pillow refuses never gets here
+                theirs = np.asarray(Image.open(io.BytesIO(data)))
+                assert np.array_equal(out[..., :3] if mode == "RGB" else out, theirs)

@@ -70,19 +70,19 @@ class Pacer:
             self._trial_seconds = usage.seconds
         elif self._hold_seconds > 0:
             self._hold_seconds -= usage.seconds
-            self.on_demand &= self._hold_seconds > 0 and _needs_the_gil(total, total.busy)
+            self.on_demand &= self._hold_seconds > 0 and needs_the_gil(total, total.busy)
         elif self.on_demand:
             self._trial_seconds += usage.seconds
             # One wait is for many batches, so each is charged its own time instead.
             seconds = (usage.seconds - total.waited + total.busy) / count
             is_faster = seconds < _CLEAR_GAIN * self._free_seconds
-            self._decide(is_faster and _needs_the_gil(total, total.busy))
+            self._decide(is_faster and needs_the_gil(total, total.busy))
         else:
             self._free_seconds, self._trial_seconds = usage.seconds / count, 0.0
             blocks_often = usage.sleeps > _CONTENDED_SLEEPS * usage.seconds
             has_one_core = _LEAST_CORES < usage.cpu_seconds / usage.seconds < _MOST_CORES
             at_best = count * min(each.at_best for each in self._batches)
-            self.on_demand = blocks_often and has_one_core and _needs_the_gil(total, at_best)
+            self.on_demand = blocks_often and has_one_core and needs_the_gil(total, at_best)
             self.has_won &= self.on_demand
 
     def _decide(self, on_demand: bool) -> None:
@@ -92,7 +92,7 @@ class Pacer:
         self._hold_seconds = _HOLD_FACTOR * cost * max(self._failures, 1)
 
 
-def _needs_the_gil(times: BatchTimes, alone: float) -> bool:
+def needs_the_gil(times: BatchTimes, alone: float) -> bool:
     """Whether a worker that takes `alone` seconds by itself is seldom blocked or in the kernel."""
     alone = max(alone, times.cpu)
     return alone - times.cpu + times.in_kernel < _MOST_GIL_FREE * alone

@@ -1,6 +1,7 @@
 """One epoch's batches: from the order, through the workers, to the training thread."""
 
 import logging
+import math
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from ..isolation.gate import IsolationError, TurnsWarning
 from ..isolation.library_patches import run_deferred_finalisers
 from ..order.order import Order
 from .jobs import Job
-from .pacing import BatchTimes, Pacer
+from .pacing import BatchTimes, Pacer, needs_the_gil
 from .skipping import SkipTracker
 from .statistics import Counters
 from .workers import WorkerGroup
@@ -248,6 +249,8 @@ class Prefetcher:
             pool, (busy, cpu, _, _) = self._group.pool, job.times
             at_best = min(busy, loaded.fastest_sample * loaded.size)
             times = BatchTimes(busy, at_best, cpu, loaded.kernel_seconds, self._waited)
+            alone = at_best if math.isfinite(loaded.fastest_sample) else cpu
+            counters.gil_batches += 1 if needs_the_gil(times, alone) else -1
             pool.set_on_demand(self._pacer.observe(times, pool.on_demand))
         return loaded
 

@@ -95,6 +95,7 @@ class Counters:
     seconds: float = 0.0
     waited: float = 0.0
     workers: Times = field(default_factory=Times)
+    gil_batches: int = 0  # those that needed the GIL for most of their time, less the others
     cache_hits: int = 0
     turns: str | None = None
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -174,7 +175,9 @@ class Counters:
         cores = self._runnable() / min(self.seconds, busy)
         if cores >= 0.8 * cpus:  # or on the scheduler, where that cannot be measured
             return "decoding"
-        return "storage" if cores < 0.6 or workers < 2 else "gil" if cores < 1.5 else "decoding"
+        if cores < 0.6 or workers < 2:
+            return "storage"
+        return "decoding" if cores >= 1.5 else "gil" if self.gil_batches >= 0 else "storage"
 
     def _runnable(self) -> float:
         """The time for which workers had a core or were waiting for one."""

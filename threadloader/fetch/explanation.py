@@ -47,7 +47,7 @@ def _steps(route: Route, report: Report) -> dict[str, None]:
 def _advice(settings: Settings, route: Route, report: Report) -> list[str]:
     advice = [route.faster] if route.faster else []
     if sum(count for _, count in _tally(report, DECODED)) > 2 * report[BY_KERNEL]:
-        advice.append("the kernel decodes only plain baseline JPEGs, and only what the crop keeps")
+        advice.append("the kernel decodes plain JPEGs and PNGs, and baseline JPEGs fastest")
     if route.name == "python" and (replaced := replaced_function()):
         advice.append(f"leave {replaced} as it is: the kernel cannot stand in for a replacement")
     if not settings.threaded and route.name != "arrays":

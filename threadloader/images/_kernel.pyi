@@ -44,6 +44,7 @@ def open_jpegs(
 def jpeg_size(data: bytes, max_pixels: float, predictable: bool, /) -> tuple[int, int] | None:
     """Width and height, or None for a file that `run` would decline. See csrc/jpeg.h for more."""
 
+def decode_progressive(data: bytes, out: Any, /) -> bool: ...
 def join_png_chunks(file: Any, start: int, out: Any, /) -> tuple[int, int]:
     """Returns the length of what it has put into `out`, and where that ended. See csrc/png.h."""
 

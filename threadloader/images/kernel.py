@@ -149,6 +149,14 @@ def predictable_jpeg_size(data: bytes) -> Size | None:
     return _kernel.jpeg_size(data, math.inf, True)
 
 
+def decode_progressive(data: bytes, size: Size, mode: str) -> np.ndarray | None:
+    """All the pixels of a progressive JPEG that is sound and complete. They are Pillow's."""
+    out, start = np.empty((*size[::-1], 4)[: 2 + (mode == "RGB")], np.uint8), perf_counter()
+    is_done = _kernel.decode_progressive(data, out)
+    _thread.progress[Progress.DECODE] += perf_counter() - start
+    return out if is_done else None
+
+
 def open_jpegs(sources: tuple[Any, ...], most_bytes: int) -> list[OpenedJpeg | None]:
     """Reads and checks the first few of these paths or bytes. See `_kernel.open_jpegs`."""
     return _kernel.open_jpegs(sources, most_bytes, _thread.progress)

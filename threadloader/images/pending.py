@@ -175,13 +175,13 @@ def load_jpeg(file: Image.Image) -> PixelAccess | None:
     names.update(_LOADED_FILE)
     names["tile"], names[_PENDING] = [], (access := PixelAccess(pixels))
     local.recent.append(ref(file))
-    note_jpeg(pixels)
+    note_jpeg(pixels, len(pixels.source))
     return access
 
 
-def note_jpeg(pixels: DeferredImage) -> None:
+def note_jpeg(pixels: DeferredImage, held_bytes: int) -> None:
     local.jpegs.append((pixels.mode, pixels.size))
-    note_source(len(pixels.source))
+    note_source(held_bytes)
 
 
 def lacks_tags(image: Image.Image) -> bool:

@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..transforms.effects import kinds, pillow
-from . import png
+from . import kernel, png
 from .image import DeferredImage
 from .local import deferring, reporting
 from .pending import CORE
@@ -48,6 +48,13 @@ def _decode(image: Image.Image, _: DeferredImage) -> Pairs:
         image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         data = file.getvalue()
         yield JpegImageFile(io.BytesIO(data)), DeferredImage(data, image.size, image.mode)
+
+
+def _progressive(image: Image.Image, _: DeferredImage) -> Pairs:
+    for subsampling in range(3):
+        image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling, progressive=True)
+        pixels: Any = kernel.decode_progressive(file.getvalue(), image.size, image.mode)
+        yield JpegImageFile(io.BytesIO(file.getvalue())), DeferredImage.of_pixels(pixels)
 
 
 def _png(image: Image.Image, _: DeferredImage) -> Pairs:
@@ -115,7 +122,8 @@ _PROBES: dict[str, Callable[..., Any]] = {
     **{code.name.lower(): _enhanced(kind) for kind, code in ENHANCERS.items()},
 }
 OPERATIONS = tuple(_PROBES)  # which any augmentation of a PIL image may need
-_PROBES |= {"png": _png, **{f"{x} on a tensor": _on_a_tensor(x) for x in ("bilinear", "bicubic")}}
+_PROBES |= {"png": _png, "progressive": _progressive}
+_PROBES |= {f"{x} on a tensor": _on_a_tensor(x) for x in ("bilinear", "bicubic")}
 
 
 @cache

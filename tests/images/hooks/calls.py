@@ -38,6 +38,7 @@ def files():
         encode(image, exif=orientation_tag(8), dpi=(72, 72)),
         encode(image, icc_profile=b"x" * 300, quality=30),
         encode(image, progressive=True),
+        encode(image.convert("L"), progressive=True),
         encode(image.convert("CMYK")),
         sampled_jpeg(45, 37, [(1, 2), (1, 1), (1, 1)], restart=2),
         plain[0] + b"what follows the picture",

@@ -64,8 +64,7 @@ static void escape(j_common_ptr info)
 /* Pillow passes over libjpeg's warnings too. */
 static void keep_quiet(j_common_ptr info, int level)
 {
-    (void)info;
-    (void)level;
+    info->err->num_warnings += level < 0;
 }
 
 static struct jpeg_error_mgr *catch_errors(Jpeg *jpeg)
@@ -117,22 +116,49 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
     return DECLINED;
 }
 
+/* Releases agree on the upsampling of 4:4:4, 4:2:2 and 4:2:0. */
+static bool has_usual_sampling(const struct jpeg_decompress_struct *info)
+{
+    for (int i = 0; i < info->num_components; i++) {
+        int across = info->comp_info[i].h_samp_factor, down = info->comp_info[i].v_samp_factor;
+        if (across > (i ? 1 : 2) || down > across)
+            return false;
+    }
+    return true;
+}
+
 bool jpeg_is_predictable(Jpeg *jpeg)
 {
     struct jpeg_decompress_struct *info = &jpeg->info;
     if (setjmp(jpeg->escape))
         return false;
     /* A later scan may be faulty or missing, and Pillow fails on large arithmetic-coded files. */
-    if (!has_one_huffman_scan(info))
+    if (!has_one_huffman_scan(info) || !has_usual_sampling(info))
         return false;
-    /* Releases agree on the upsampling of 4:4:4, 4:2:2 and 4:2:0. */
-    for (int i = 0; i < info->num_components; i++) {
-        int across = info->comp_info[i].h_samp_factor, down = info->comp_info[i].v_samp_factor;
-        if (across > (i ? 1 : 2) || down > across)
-            return false;
-    }
     info->out_color_space = JCS_EXT_RGBX;
     return jpeg_start_decompress(info); /* which checks the tables */
+}
+
+bool jpeg_decode_progressive(Jpeg *jpeg, uint8_t *out, size_t size)
+{
+    struct jpeg_decompress_struct *info = &jpeg->info;
+    if (setjmp(jpeg->escape))
+        return false;
+    const size_t stride = (size_t)info->image_width * (info->num_components == 1 ? 1 : PIXEL_BYTES);
+    if (!info->progressive_mode || info->arith_code || !has_usual_sampling(info) ||
+        size != stride * info->image_height)
+        return false;
+    info->out_color_space = info->num_components == 1 ? JCS_GRAYSCALE : JCS_EXT_RGBX;
+    if (!jpeg_start_decompress(info) || jpeg->errors.num_warnings) /* which reads every scan */
+        return false;
+    /* Releases differ in how they smooth over bits that no scan has given. */
+    for (int i = 0; i < info->num_components * DCTSIZE2; i++)
+        if (info->coef_bits[i / DCTSIZE2][i % DCTSIZE2])
+            return false;
+    while (info->output_scanline < info->output_height)
+        if (!jpeg_read_scanlines(info, &(JSAMPROW){out + info->output_scanline * stride}, 1))
+            return false;
+    return true;
 }
 
 /* Of the rows before `y`, libjpeg decodes as little as it safely can. */

@@ -30,6 +30,9 @@ Status jpeg_open(Jpeg *jpeg, const uint8_t *data, size_t size, double max_pixels
    libjpeg-turbo. Nothing but jpeg_close may follow. */
 bool jpeg_is_predictable(Jpeg *jpeg);
 
+/* Decodes a whole progressive file as grey or RGBX. False unless any release would give the same. */
+bool jpeg_decode_progressive(Jpeg *jpeg, uint8_t *out, size_t size);
+
 /* Whether the kernel's own decoding, and its hook into libjpeg, gave libjpeg's very pixels for a
    trial file. That is tried once, and if not, libjpeg decodes every file alone. */
 bool jpeg_own_decoder_agrees(void);

@@ -314,6 +314,24 @@ static PyObject *jpeg_size(PyObject *Py_UNUSED(module), PyObject *arguments)
     return width ? Py_BuildValue("II", width, height) : Py_NewRef(Py_None);
 }
 
+static PyObject *decode_progressive(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    Py_buffer data, out;
+    if (!PyArg_ParseTuple(arguments, "y*w*", &data, &out))
+        return NULL;
+    bool is_done = false;
+    Py_BEGIN_ALLOW_THREADS
+    Jpeg jpeg;
+    if (jpeg_open(&jpeg, data.buf, (size_t)data.len, (double)out.len) == DONE) {
+        is_done = jpeg_decode_progressive(&jpeg, out.buf, (size_t)out.len);
+        jpeg_close(&jpeg);
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(is_done);
+}
+
 static PyObject *join_png_chunks(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     Py_buffer file, out;
@@ -419,6 +437,7 @@ static PyMethodDef methods[] = {
     {"seed", seed, METH_VARARGS, NULL},
     {"open_jpegs", open_jpegs, METH_VARARGS, NULL},
     {"jpeg_size", jpeg_size, METH_VARARGS, NULL},
+    {"decode_progressive", decode_progressive, METH_VARARGS, NULL},
     {"join_png_chunks", join_png_chunks, METH_VARARGS, NULL},
     {"unfilter", unfilter, METH_VARARGS, NULL},
     {"look_up", look_up, METH_VARARGS, NULL},

@@ -123,15 +123,26 @@ def _load_file(file: Any) -> Any:
         return None
     if type(file) is not JpegImageFile:
         return png.load(file, data) or load_by_pillow(file, "damaged or unusual PNG")
-    if kernel.predictable_jpeg_size(data) != size:
+    if kernel.predictable_jpeg_size(data) == size:
+        pixels = _cached(data, size, file.mode, stream)
+    elif (decoded := _progressive_pixels(file, data)) is not None:
+        pixels = DeferredImage.of_pixels(decoded)
+    else:
         return _load_with_pillow(file, data)
     file.tile, file.readonly, file.map = [], 0, None
-    pending.make_pending(file, pixels := _cached(data, size, file.mode, stream))
-    pending.note_jpeg(pixels)
+    pending.make_pending(file, pixels)
+    pending.note_jpeg(pixels, pixels.held_bytes())
     if file._exclusive_fp:
         stream.close()
     file.fp = None
     return access_of(file)
+
+
+def _progressive_pixels(file: Any, data: bytes) -> Any:
+    """Decoded at once, since only that shows whether a later scan is faulty."""
+    is_usual = "progressive" in file.info and kernel.jpeg_size(data) == file.size
+    is_exact = is_usual and probes.is_exact("progressive")
+    return kernel.decode_progressive(data, file.size, file.mode) if is_exact else None
 
 
 def _is_smaller_file(stream: Any, size: int) -> bool:
@@ -148,7 +159,7 @@ def _obstacle_to_deferring(file: Any) -> str | None:
     if type(file) is not JpegImageFile:
         if local.cache or not png.can_defer(file):  # a cache keeps what Pillow has decoded
             return str(file.format)
-    elif mode not in pending.MODES or "progressive" in file.info:
+    elif mode not in pending.MODES or (local.cache and "progressive" in file.info):
         return "progressive JPEG" if mode in pending.MODES else f"{mode} JPEG"
     elif file.decoderconfig or file.tile != [("jpeg", (0, 0, *file.size), 0, (mode, ""))]:
         return "JPEG after draft()"
