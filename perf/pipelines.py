@@ -1,11 +1,13 @@
 """Time unedited datasets beside torch's loader, and see that the batches are the same."""
 
+import random
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 
 import threadloader
@@ -31,8 +33,17 @@ def make_loader(kind, dataset, batch_size: int, workers: int):
     )
 
 
+def seed_everything() -> None:
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+
+
 def count_same_samples(theirs, ours) -> int:
-    for expected, batch in zip(theirs, ours, strict=True):
+    def from_a_seed(loader):  # without workers, both draw from the program's generators
+        batches = iter(loader)
+        while not seed_everything() and (batch := next(batches, None)) is not None:
+            yield batch
+
+    for expected, batch in zip(from_a_seed(theirs), from_a_seed(ours), strict=True):
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)
     return ours.stats().samples
 

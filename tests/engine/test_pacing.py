@@ -42,10 +42,11 @@ def test_settles_on_demand_where_that_is_clearly_faster():
     assert host.pacer.has_won and spent[True] > 0.9 * spent.total()
 
 
-@pytest.mark.parametrize("alone", [0.0099, 0.02, 0.05])
+@pytest.mark.parametrize("alone", [0.0095, 0.02, 0.05])
 def test_contention_is_accepted_where_it_is_still_as_fast(alone):
     spent = (host := Host()).run(free=0.01, alone=alone)
-    assert not host.pacer.has_won and 0 < spent[True] < 0.06 * spent.total()
+    assert not host.pacer.has_won and spent[True] < 0.06 * spent.total()
+    assert bool(spent[True]) == (alone < 0.01)  # no trial where it cannot gain
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ class Pacer:
             blocks_often = usage.sleeps > _CONTENDED_SLEEPS * usage.seconds
             has_one_core = _LEAST_CORES < usage.cpu_seconds / usage.seconds < _MOST_CORES
             at_best = count * min(each.at_best for each in self._batches)
-            self.on_demand = blocks_often and has_one_core and needs_the_gil(total, at_best)
+            may_gain = at_best < usage.seconds and needs_the_gil(total, at_best)
+            self.on_demand = blocks_often and has_one_core and may_gain
             self.has_won &= self.on_demand
 
     def _decide(self, on_demand: bool) -> None:

@@ -78,12 +78,15 @@ class LookupTable:
 
     def render_stack(self, images: list[DeferredImage]) -> torch.Tensor:
         """Those of images of one size, stacked."""
-        if len(images) == 1 and not self.channels_last:  # which may then be a row of the batch
-            return self.render(images[0])[None]
-        out = local.empty((len(images), self._channels, *images[0].size[::-1]), self._dtype)
+        shape = self._channels, *images[0].size[::-1]
+        if len(images) == 1:  # which may then be a row of the batch
+            out = local.empty(shape, self._dtype)[None]
+        else:
+            out = local.empty((len(images), *shape), self._dtype)
         for image, row in zip(images, out, strict=True):
             image.render(row, False, self.raw)
-        return torch.from_numpy(out).view(self.values.dtype)
+        stack = torch.from_numpy(out.reshape(len(images), *shape))
+        return stack if self._is_plain else stack.view(self.values.dtype)
 
     def as_tensor(self, raw: np.ndarray) -> torch.Tensor:
         """Looked-up values as the dtype that they stand for."""

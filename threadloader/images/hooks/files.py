@@ -43,10 +43,15 @@ def open_at_once(fp: Any) -> Image.Image | None:
         filename = source
         if cache:
             source = cache.read(filename) or filename
-    elif kind is io.BytesIO and not fp.closed and (source := fp.getvalue())[:2] == _JPEG_START:
+    elif (
+        kind is io.BytesIO
+        and not fp.closed
+        and (source := fp.getvalue())[:2] == _JPEG_START
+        or kind is io.BufferedReader
+        and not fp.closed
+        and (source := _read_small_jpeg(fp))
+    ):
         filename, stream = "", fp
-    elif kind is io.BufferedReader and not fp.closed and _is_small_jpeg(fp):
-        source, filename, stream = fp.read(), "", fp
     else:
         return None
     (opened,) = kernel.open_jpegs((source,), _MOST_BYTES_AT_ONCE)
@@ -68,11 +73,13 @@ def _open(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     return file
 
 
-def _is_small_jpeg(stream: Any) -> bool:
-    if not (_is_smaller_file(stream, _MOST_BYTES_AT_ONCE) and stream.seekable()):
-        return False
+def _read_small_jpeg(stream: Any) -> bytes | None:
+    """In few calls to the system, since each hands the GIL over."""
+    is_named = type(stream.raw) is io.FileIO and str(stream.name).lower().endswith(_JPEG_ENDINGS)
+    if not (is_named and 0 < (size := os.fstat(stream.fileno()).st_size) < _MOST_BYTES_AT_ONCE):
+        return None
     stream.seek(0)
-    return stream.peek(2).startswith(_JPEG_START)
+    return stream.read(size)
 
 
 def _cached(data: Any, size: Any, mode: Any, stream: Any) -> DeferredImage:

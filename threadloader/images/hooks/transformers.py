@@ -109,8 +109,11 @@ def _is_odd(image: Any) -> bool:
 
 def _recipe_for(processor: Any, options: dict[str, Any]) -> _Recipe | None:
     kind = type(processor)
-    methods = [getattr(kind, name, None) for name in _METHODS]
-    settings = kind, methods, vars(processor), options, torch.get_default_dtype()
+    methods, names = [getattr(kind, name, None) for name in _METHODS], vars(processor).copy()
+    for name in ("size", "crop_size"):
+        if type(names.get(name)).__name__ == "SizeDict":  # whose own comparison is slow
+            names[name] = [vars(names[name])]
+    settings = kind, methods, names, options, torch.get_default_dtype()
     try:
         for known, recipe in _recipes:
             if known == settings:
