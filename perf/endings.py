@@ -24,9 +24,9 @@ ALLOWED_BYTES, ALLOWED_SECONDS = 20e6, 2
 
 STUCK = """
 import signal, sys, threading, time, torch
-from threadloader import DataLoader
+from threadloader import DataLoader, shared
 signal.signal(signal.SIGINT, signal.default_int_handler)
-stuck = threading.Event()
+stuck = shared(threading.Event())
 
 def hang(samples):
     stuck.set()
