@@ -61,8 +61,8 @@ LOADS = {
 def test_batches_are_torchs_although_the_loop_edits_them(load, workers):
     def run(kind):
         torch.manual_seed(0)
-        seen = []
-        for batch in kind(Samples(38, LOADS[load], kept={}), 4, num_workers=workers):
+        seen, loader = [], kind(Samples(38, LOADS[load], kept={}), 4, num_workers=workers)
+        for batch in (batch for _ in range(2) for batch in loader):
             for leaf in torch.utils._pytree.tree_leaves(batch):
                 seen.append((leaf.clone(), leaf.stride(), leaf.untyped_storage().nbytes()))
                 leaf.zero_()
@@ -79,6 +79,15 @@ def test_after_the_first_batch_nothing_is_stacked(load, workers):
         for_one = stack.call_count
         assert len(list(DataLoader(Samples(20, LOADS[load]), 4, num_workers=workers))) == 5
     assert stack.call_count == 2 * for_one > 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_later_epoch_stacks_nothing(workers):
+    loader = DataLoader(Samples(8, LOADS["plain"]), 4, num_workers=workers)
+    list(loader)
+    with mock.patch.object(torch, "stack", wraps=torch.stack) as stack:
+        assert len(list(loader)) == 2
+    assert stack.call_count == 0
 
 
 def test_getitems_fills_rows_too():

@@ -15,6 +15,7 @@ from ..cache.images import ImageCache
 from ..fetch.epoch_counters import Baseline
 from ..fetch.explanation import explain
 from ..fetch.route import Route
+from ..images.rows import Layout
 from ..order.order import Order
 from ..order.progress import Progress, SeedRanks
 from ..settings import Settings
@@ -34,6 +35,7 @@ class History(Progress):
         self.counters = Counters()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cache = ImageCache()  # shared with the loaders that a framework makes from this one
+        self.layout: Layout = {}  # so that a later epoch's first batches need no copy
         self._delivery: Delivery | None = None
         self._delivery_arguments: object = None
         self._pacer: Pacer | None = None

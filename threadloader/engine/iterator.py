@@ -214,7 +214,9 @@ class ThreadIterator(_BaseDataLoaderIter):
             seed = position.base_seed
             if position.reuses and not (resumes or settings.seeded):  # or it would repeat its draws
                 seed = derive_seed(seed, position.reuses) >> 1
-            self._group = WorkerGroup(settings, route.for_workers(settings), seed)
+            self._group = WorkerGroup(
+                settings, route.for_workers(settings), seed, self._history.layout
+            )
             self._group.pool.close_with(self)
         if settings.iterable and not resumes:
             used = not is_new or not settings.threaded  # otherwise each has a fresh copy

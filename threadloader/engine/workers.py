@@ -2,6 +2,7 @@
 
 from ..fetch.route import Route
 from ..fetch.worker import Worker
+from ..images.rows import Layout
 from ..isolation.gate import Crew, IsolationError
 from ..isolation.scope import FrozenScope, InlineScope, Scope, UserCode, isolated_scopes, new_crew
 from ..settings import Settings
@@ -11,7 +12,7 @@ from .pool import InlinePool, Pool
 class WorkerGroup:
     """The workers and their thread pool."""
 
-    def __init__(self, settings: Settings, route: Route, base_seed: int) -> None:
+    def __init__(self, settings: Settings, route: Route, base_seed: int, layout: Layout) -> None:
         code = UserCode(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         count, isolation = settings.num_workers, settings.isolation
         self.route, self._snapshot, isolates = route, route.snapshot, not route.is_frozen
@@ -31,7 +32,7 @@ class WorkerGroup:
             # Without worker info, every further worker would repeat the whole stream.
             count = 1 if settings.iterable else count
             scopes = [Scope(code, self.crew) for _ in range(count)]
-        self.workers = [Worker(number, len(scopes), scope) for number, scope in enumerate(scopes)]
+        self.workers = [Worker(at, len(scopes), scope, layout) for at, scope in enumerate(scopes)]
         self.pool = Pool(self.workers, self.crew) if count else InlinePool(self.workers)
 
     def is_stale(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 from ..batches.staging import Staging, collate_into
-from ..images.rows import Rows
+from ..images.rows import Layout, Rows
 from ..isolation.gate import Interrupted, IsolationError, Refusal
 from ..isolation.scope import Scope
 from ..isolation.streams import derive_seed
@@ -21,9 +21,9 @@ from .records import Epoch
 class Worker:
     """The counterpart of one of torch's worker processes."""
 
-    def __init__(self, number: int, count: int, scope: Scope) -> None:
+    def __init__(self, number: int, count: int, scope: Scope, layout: Layout) -> None:
         self.number, self.count, self.scope = number, count, scope
-        self._ticket, self.rows = scope.ticket, Rows()
+        self._ticket, self.rows = scope.ticket, Rows(layout)
         self._sample_start, self.fastest_sample = -math.inf, math.inf  # seconds, in this batch
         self._stopping = self.failure_raised = self._initialised = False
         self.activity: Callable[[], str] = lambda: "starting"  # for errors and timeouts
@@ -40,7 +40,7 @@ class Worker:
     def release(self) -> None:
         with self._ticket.ending() if self._ticket else nullcontext():
             self._opened = self._failure = None
-            self.rows = Rows()
+            self.rows = Rows({})
             self.activity = lambda: "stopping"
             self.scope.release()
 

@@ -14,6 +14,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from .memory import SampleMemory
 
 Format = tuple[tuple[int, ...], np.dtype]
+Layout = dict[int, Format]  # the tensors that are stacked, by their number among a sample's
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 _DTYPES = {torch.uint8: "u1", torch.float16: "f2", torch.float32: "f4", torch.float64: "f8"}
@@ -45,11 +46,11 @@ class _Column:
 
 
 class Rows:
-    """One worker's memory for the tensors of its samples."""
+    """One worker's memory for the tensors of its samples. It adds what it finds to `layout`."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._memory = SampleMemory()
-        self._stacked: dict[int, Format] = {}  # by their number among a sample's tensors
+        self._layout, self._stacked = layout, layout.copy()
         self._columns: dict[int, _Column] = {}
         self._first: dict[int, tuple[int, ref[Any], Format]] = {}  # the first sample's, by address
         self._allocate: Allocate | None = None
@@ -95,7 +96,7 @@ class Rows:
 
     def collate(self, samples: list[Any]) -> Any:
         """As default_collate. It empties `samples`, to see whether anything else keeps them."""
-        stacked: dict[int, Format] = {}
+        stacked: Layout = {}
         stack = default_collate_fn_map[torch.Tensor]
 
         def take_rows(tensors: Any, **options: Any) -> Any:
@@ -114,6 +115,7 @@ class Rows:
         if stacked and not self._stacked:
             self._memory = SampleMemory()  # whose blocks the rows replace
         self._stacked = stacked
+        self._layout.update(stacked)
         for column in self._columns.values():
             rows, column.array = ref(column.array), None
             if rows() is not None:  # the dataset would see the loop's edits, and pin whole batches

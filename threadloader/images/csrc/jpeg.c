@@ -13,12 +13,24 @@
 /* Upsampled chroma is wrong at the edge of a cropped decode, so this much more is decoded. */
 #define CHROMA_MARGIN 16
 #define TRIAL_SIDE 64
+#define SKIPPED_AT_ONCE 256
 
 enum { MARKER_RST0 = 0xD0, MARKER_RST7 = 0xD7, MARKER_SOI, MARKER_EOI, MARKER_SOS };
+
+/* Whether every FF among so many bytes is followed by 00. With no branch, so that it is vectorised. */
+static bool is_all_data(const uint8_t *at)
+{
+    uint8_t after_marks = 0;
+    for (int i = 0; i < SKIPPED_AT_ONCE; i++)
+        after_marks |= (uint8_t)-(at[i] == 0xFF) & at[i + 1];
+    return !after_marks;
+}
 
 /* The marker that ends the compressed data at `at`, or `end`. */
 static const uint8_t *skip_scan(const uint8_t *at, const uint8_t *end)
 {
+    while (end - at > SKIPPED_AT_ONCE && is_all_data(at))
+        at += SKIPPED_AT_ONCE;
     while ((at = memchr(at, 0xFF, (size_t)(end - at))) && end - at >= 2) {
         bool restart = at[1] >= MARKER_RST0 && at[1] <= MARKER_RST7;
         if (at[1] != 0 && at[1] != 0xFF && !restart)
