@@ -115,7 +115,7 @@ def test_with_skip_no_batch_is_less_than_half_full(count):
     assert len(shares[0]) == len(shares[1]) == 2 and min(map(len, sum(shares, []))) >= 4
 
 
-@pytest.mark.parametrize("before, after", itertools.product(["raise", "skip"], repeat=2))
+@pytest.mark.parametrize("before, after", list(itertools.product(["raise", "skip"], repeat=2)))
 def test_the_last_step_resumes_however_it_was_cut(before, after):
     def first_step():
         loader = sharded(19, 8, False, on_error=before)
