@@ -1,6 +1,7 @@
 """A JPEG that is opened in one call, with Pillow's parser run on demand."""
 
 import io
+import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -42,7 +43,10 @@ def parses(call):
 
 
 @pytest.mark.skipif(not hasattr(JpegImageFile, "_read_dpi_from_exif"), reason="an older Pillow")
-def test_the_parser_runs_only_for_what_the_header_holds(opener):
+def test_the_parser_runs_only_for_what_the_header_holds(opener, request):
+    if os.name == "nt" and request.node.callspec.params["opener"] == "file":
+        pytest.skip("the kernel takes no descriptors there")
+
     def pixels(image):
         return image.size, image.mode, image.format, image.convert("RGB").resize((9, 9)).size
 
@@ -50,6 +54,25 @@ def test_the_parser_runs_only_for_what_the_header_holds(opener):
     assert parses(lambda: ImageOps.exif_transpose(opener(encode(picture(9, 7)))).size) == 0
     assert parses(lambda: opener(TAGGED).convert("L").crop((0, 0, 5, 5)).info) == 1
     assert parses(lambda: ImageOps.exif_transpose(opener(TAGGED)).tobytes()) == 1
+
+
+@pytest.mark.parametrize("already_read", [0, 1, 5000, 1 << 20])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("side", [9, 400])
+def test_a_file_that_the_dataset_opened_stays_usable(tmp_path, side, kind, already_read):
+    picture(side, side).save(path := tmp_path / "photo.jpg", kind)
+
+    def use():
+        with path.open("rb") as file:
+            seen = [file.read(already_read)]
+            for _ in range(2):
+                seen += Image.open(file).convert("RGB").tobytes(), file.tell(), file.read()
+                seen += file.seek(-7, io.SEEK_CUR), file.read(3), file.seek(2), file.read(9)
+            return seen
+
+    expected = use()
+    with hooks.deferred_images():
+        assert use() == expected
 
 
 def test_every_attribute_is_pillows(opener):

@@ -138,26 +138,34 @@ typedef struct {
     PyObject *name;  /* bytes, or NULL unless it is a path that a file can have */
     PyObject *given; /* the file's bytes, or NULL */
     const char *path;
+    int descriptor; /* of a file that the caller has open, or -1 */
     uint8_t *data; /* from malloc, unless they were given */
     size_t size;
     Header header;
 } Opening;
 
 /* Other formats, and larger files, are left unread beyond their first block. */
-static uint8_t *read_jpeg(const char *path, size_t most_bytes, size_t *size)
+static uint8_t *read_jpeg(int file, size_t size, size_t most_bytes)
 {
-    int file = open_regular_file(path, size);
-    if (file < 0)
-        return NULL;
-    size_t head = *size < FIRST_BLOCK ? *size : FIRST_BLOCK;
-    uint8_t *data = head && *size <= most_bytes ? malloc(*size) : NULL;
+    size_t head = size < FIRST_BLOCK ? size : FIRST_BLOCK;
+    uint8_t *data = head && size <= most_bytes ? malloc(size) : NULL;
     if (data && !(read_exactly(file, data, head) && starts_like_jpeg(data, head) &&
-                  read_exactly(file, data + head, *size - head))) {
+                  read_exactly(file, data + head, size - head))) {
         free(data);
         data = NULL;
     }
-    close_file(file);
     return data;
+}
+
+static void read_source(Opening *file, size_t most_bytes)
+{
+    int own = file->path ? open_regular_file(file->path, &file->size) : -1;
+    if (own >= 0) {
+        file->data = read_jpeg(own, file->size, most_bytes);
+        close_file(own);
+    } else if (file->descriptor >= 0 && is_unread_file(file->descriptor, &file->size)) {
+        file->data = read_jpeg(file->descriptor, file->size, most_bytes);
+    }
 }
 
 static Py_ssize_t open_some(Opening *files, Py_ssize_t count, size_t most_bytes, Progress *progress)
@@ -167,8 +175,7 @@ static Py_ssize_t open_some(Opening *files, Py_ssize_t count, size_t most_bytes,
         Opening *file = &files[done];
         progress->current = (double)done;
         double start = monotonic_seconds();
-        if (file->path)
-            file->data = read_jpeg(file->path, most_bytes, &file->size);
+        read_source(file, most_bytes);
         double read = monotonic_seconds();
         if (file->data) {
             file->header = plain_header(file->data, file->size);
@@ -210,13 +217,14 @@ PyObject *open_jpegs(PyObject *module, PyObject *arguments)
     } else if (is_progress(&progress)) {
         for (Opening *file = files; file < files + count; file++) {
             PyObject *source = PyTuple_GetItem(sources, file - files);
+            file->descriptor = -1;
             if (PyBytes_Check(source)) {
                 file->given = source;
                 file->data = (uint8_t *)PyBytes_AsString(source);
                 file->size = (size_t)PyBytes_Size(source);
             } else if (PyUnicode_Check(source) && PyUnicode_FSConverter(source, &file->name)) {
                 file->path = PyBytes_AsString(file->name);
-            } else {
+            } else if (!(PyTuple_Check(source) && PyArg_ParseTuple(source, "i", &file->descriptor))) {
                 file->name = NULL;
                 PyErr_Clear(); /* whoever opens it will say what is wrong */
             }

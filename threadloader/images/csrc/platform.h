@@ -124,6 +124,16 @@ static inline int open_regular_file(const char *path, size_t *size)
     *size = (size_t)about.st_size;
     return open(path, O_RDONLY | O_CLOEXEC);
 }
+
+/* Whether a descriptor of Python's is that of a regular file, and stands at its start. */
+static inline bool is_unread_file(int file, size_t *size)
+{
+    struct stat about;
+    if (fstat(file, &about) || !S_ISREG(about.st_mode))
+        return false;
+    *size = (size_t)about.st_size;
+    return lseek(file, 0, SEEK_CUR) == 0;
+}
 #define read_file(file, into, size) read(file, into, size)
 #define close_file(file) close(file)
 
@@ -195,6 +205,8 @@ static inline int open_regular_file(const char *path, size_t *size)
         _close(file);
     return -1;
 }
+/* Python may use another C runtime, whose descriptors mean other files here. */
+#define is_unread_file(file, size) false
 #define read_file(file, into, size) _read(file, into, (unsigned)min(size, 1u << 30))
 #define close_file(file) _close(file)
 

@@ -43,15 +43,11 @@ def open_at_once(fp: Any) -> Image.Image | None:
         filename = source
         if cache:
             source = cache.read(filename) or filename
-    elif (
-        kind is io.BytesIO
-        and not fp.closed
-        and (source := fp.getvalue())[:2] == _JPEG_START
-        or kind is io.BufferedReader
-        and not fp.closed
-        and (source := _read_small_jpeg(fp))
-    ):
+    elif kind is io.BytesIO and not fp.closed and (source := fp.getvalue())[:2] == _JPEG_START:
         filename, stream = "", fp
+    elif kind is io.BufferedReader and _is_open_jpeg(fp):
+        # Each of Python's own calls to the system would hand the GIL over.
+        source, filename, stream = (fp.fileno(),), "", fp
     else:
         return None
     (opened,) = kernel.open_jpegs((source,), _MOST_BYTES_AT_ONCE)
@@ -73,13 +69,9 @@ def _open(fp: Any = None, *more: Any, **others: Any) -> Image.Image | None:
     return file
 
 
-def _read_small_jpeg(stream: Any) -> bytes | None:
-    """In few calls to the system, since each hands the GIL over."""
-    is_named = type(stream.raw) is io.FileIO and str(stream.name).lower().endswith(_JPEG_ENDINGS)
-    if not (is_named and 0 < (size := os.fstat(stream.fileno()).st_size) < _MOST_BYTES_AT_ONCE):
-        return None
-    stream.seek(0)
-    return stream.read(size)
+def _is_open_jpeg(stream: Any) -> bool:
+    is_open = type(stream.raw) is io.FileIO and not stream.closed
+    return is_open and str(stream.name).lower().endswith(_JPEG_ENDINGS)
 
 
 def _cached(data: Any, size: Any, mode: Any, stream: Any) -> DeferredImage:
