@@ -326,16 +326,16 @@ def test_look_up_takes_buffers_that_fit_at_any_alignment_and_no_others():
                     kernel._kernel.look_up(levels, table, out)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="the kernel takes no descriptors there")
 def test_only_a_regular_file_is_read_through_its_descriptor(tmp_path):
     (path := tmp_path / "a").write_bytes(data := encode(picture(20, 10)))
     reading, writing = os.pipe()
     os.write(writing, data)
     with path.open("rb") as file, open(reading, "rb") as pipe, open(writing, "wb"):
-        others = (reading,), (-1,), (1 << 30,), (1 << 70,), (), ("a",), (0, 0), file.fileno()
+        others = (-1,), (1 << 30,), (1 << 70,), (), ("a",), (0, 0), file.fileno()
+        others += (kernel.source_of(reading),)
         assert kernel.open_jpegs(others, 1 << 20) == [None] * len(others)
         assert pipe.read(len(data)) == data
-        first, again = kernel.open_jpegs(((file.fileno(),),) * 2, 1 << 20)
+        first, again = kernel.open_jpegs((kernel.source_of(file.fileno()),) * 2, 1 << 20)
         assert bytes(first[0]) == data and again is None
 
 

@@ -1,7 +1,6 @@
 """A JPEG that is opened in one call, with Pillow's parser run on demand."""
 
 import io
-import os
 from contextlib import ExitStack
 from unittest import mock
 
@@ -43,10 +42,7 @@ def parses(call):
 
 
 @pytest.mark.skipif(not hasattr(JpegImageFile, "_read_dpi_from_exif"), reason="an older Pillow")
-def test_the_parser_runs_only_for_what_the_header_holds(opener, request):
-    if os.name == "nt" and request.node.callspec.params["opener"] == "file":
-        pytest.skip("the kernel takes no descriptors there")
-
+def test_the_parser_runs_only_for_what_the_header_holds(opener):
     def pixels(image):
         return image.size, image.mode, image.format, image.convert("RGB").resize((9, 9)).size
 

@@ -37,7 +37,7 @@ def open_jpegs(
     """Reads and checks paths or bytes, until about a megabyte has come together.
 
     None stands for any other source, and for a path that is no readable JPEG of at most that size.
-    `(descriptor,)` is like a path, if its file stands at its start. Reading moves it on.
+    `kernel.source_of(descriptor)` is like a path, if the file stands at its start. It is moved on.
     A file's contents come as a read-only buffer.
     The mode is None unless csrc/header.h finds the file plain.
     """

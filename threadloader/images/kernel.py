@@ -18,6 +18,9 @@ from . import decoding
 from .local import deferring
 from .program import Opcode
 
+if sys.platform == "win32":
+    import msvcrt
+
 try:
     from . import _kernel
 except ImportError as error:
@@ -155,6 +158,13 @@ def decode_progressive(data: bytes, size: Size, mode: str) -> np.ndarray | None:
     is_done = _kernel.decode_progressive(data, out)
     _thread.progress[Progress.DECODE] += perf_counter() - start
     return out if is_done else None
+
+
+def source_of(descriptor: int) -> tuple[int]:
+    """A file that Python has open, as a source for `open_jpegs`."""
+    if sys.platform == "win32":
+        return (msvcrt.get_osfhandle(descriptor),)
+    return (descriptor,)
 
 
 def open_jpegs(sources: tuple[Any, ...], most_bytes: int) -> list[OpenedJpeg | None]:

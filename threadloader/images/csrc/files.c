@@ -123,9 +123,9 @@ static void contents_free(PyObject *self)
 int add_contents_type(PyObject *module)
 {
     static PyType_Slot slots[] = {
-        {Py_bf_getbuffer, contents_buffer},
-        {Py_sq_length, contents_length},
-        {Py_tp_dealloc, contents_free},
+        {Py_bf_getbuffer, (void *)contents_buffer},
+        {Py_sq_length, (void *)contents_length},
+        {Py_tp_dealloc, (void *)contents_free},
         {0, NULL},
     };
     static PyType_Spec spec = {"threadloader.images._kernel.Contents", sizeof(Contents), 0,
@@ -138,7 +138,7 @@ typedef struct {
     PyObject *name;  /* bytes, or NULL unless it is a path that a file can have */
     PyObject *given; /* the file's bytes, or NULL */
     const char *path;
-    int descriptor; /* of a file that the caller has open, or -1 */
+    int handle; /* of a file that the caller has open, or -1 */
     uint8_t *data; /* from malloc, unless they were given */
     size_t size;
     Header header;
@@ -159,12 +159,14 @@ static uint8_t *read_jpeg(int file, size_t size, size_t most_bytes)
 
 static void read_source(Opening *file, size_t most_bytes)
 {
-    int own = file->path ? open_regular_file(file->path, &file->size) : -1;
-    if (own >= 0) {
-        file->data = read_jpeg(own, file->size, most_bytes);
-        close_file(own);
-    } else if (file->descriptor >= 0 && is_unread_file(file->descriptor, &file->size)) {
-        file->data = read_jpeg(file->descriptor, file->size, most_bytes);
+    int descriptor;
+    if (file->path && (descriptor = open_regular_file(file->path, &file->size)) >= 0) {
+        file->data = read_jpeg(descriptor, file->size, most_bytes);
+        close_file(descriptor);
+    } else if (file->handle >= 0 &&
+               (descriptor = borrow_unread_file(file->handle, &file->size)) >= 0) {
+        file->data = read_jpeg(descriptor, file->size, most_bytes);
+        give_back_file(descriptor);
     }
 }
 
@@ -217,14 +219,14 @@ PyObject *open_jpegs(PyObject *module, PyObject *arguments)
     } else if (is_progress(&progress)) {
         for (Opening *file = files; file < files + count; file++) {
             PyObject *source = PyTuple_GetItem(sources, file - files);
-            file->descriptor = -1;
+            file->handle = -1;
             if (PyBytes_Check(source)) {
                 file->given = source;
                 file->data = (uint8_t *)PyBytes_AsString(source);
                 file->size = (size_t)PyBytes_Size(source);
             } else if (PyUnicode_Check(source) && PyUnicode_FSConverter(source, &file->name)) {
                 file->path = PyBytes_AsString(file->name);
-            } else if (!(PyTuple_Check(source) && PyArg_ParseTuple(source, "i", &file->descriptor))) {
+            } else if (!(PyTuple_Check(source) && PyArg_ParseTuple(source, "i", &file->handle))) {
                 file->name = NULL;
                 PyErr_Clear(); /* whoever opens it will say what is wrong */
             }

@@ -125,15 +125,16 @@ static inline int open_regular_file(const char *path, size_t *size)
     return open(path, O_RDONLY | O_CLOEXEC);
 }
 
-/* Whether a descriptor of Python's is that of a regular file, and stands at its start. */
-static inline bool is_unread_file(int file, size_t *size)
+/* A descriptor for a regular file that Python has open and that stands at its start, or -1. */
+static inline int borrow_unread_file(int handle, size_t *size)
 {
     struct stat about;
-    if (fstat(file, &about) || !S_ISREG(about.st_mode))
-        return false;
+    if (fstat(handle, &about) || !S_ISREG(about.st_mode) || lseek(handle, 0, SEEK_CUR))
+        return -1;
     *size = (size_t)about.st_size;
-    return lseek(file, 0, SEEK_CUR) == 0;
+    return handle; /* closing a duplicate would drop the process's locks on the file */
 }
+#define give_back_file(file) ((void)0)
 #define read_file(file, into, size) read(file, into, size)
 #define close_file(file) close(file)
 
@@ -188,14 +189,9 @@ static inline double monotonic_seconds(void)
     VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE)
 #define unmap_pages(memory, size) VirtualFree(memory, 0, MEM_RELEASE)
 
-/* `path` is UTF-8. The wide call is the one that Python makes, so the same long paths work. */
-static inline int open_regular_file(const char *path, size_t *size)
+/* Returns the descriptor if it is a regular file's. Otherwise closes it, and returns -1. */
+static inline int keep_if_regular(int file, size_t *size)
 {
-    wchar_t wide[1 << 15];
-    bool is_device = strspn(path, "/\\") == 2 && path[2] == '.';
-    if (is_device || !MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, 1 << 15))
-        return -1;
-    int file = _wopen(wide, _O_RDONLY | _O_BINARY | _O_NOINHERIT);
     struct _stat64 about;
     if (file >= 0 && !_fstat64(file, &about) && (about.st_mode & _S_IFMT) == _S_IFREG) {
         *size = (size_t)about.st_size;
@@ -205,8 +201,32 @@ static inline int open_regular_file(const char *path, size_t *size)
         _close(file);
     return -1;
 }
-/* Python may use another C runtime, whose descriptors mean other files here. */
-#define is_unread_file(file, size) false
+
+/* `path` is UTF-8. The wide call is the one that Python makes, so the same long paths work. */
+static inline int open_regular_file(const char *path, size_t *size)
+{
+    wchar_t wide[1 << 15];
+    bool is_device = strspn(path, "/\\") == 2 && path[2] == '.';
+    if (is_device || !MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, wide, 1 << 15))
+        return -1;
+    return keep_if_regular(_wopen(wide, _O_RDONLY | _O_BINARY | _O_NOINHERIT), size);
+}
+
+/* Python may use another C runtime, so it gives the system's handle. A copy shares its position. */
+static inline int borrow_unread_file(int handle, size_t *size)
+{
+    HANDLE given = (HANDLE)(intptr_t)handle, process = GetCurrentProcess(), copy;
+    LARGE_INTEGER zero = {0}, position;
+    if (GetFileType(given) != FILE_TYPE_DISK ||
+        !SetFilePointerEx(given, zero, &position, FILE_CURRENT) || position.QuadPart ||
+        !DuplicateHandle(process, given, process, &copy, 0, FALSE, DUPLICATE_SAME_ACCESS))
+        return -1;
+    int file = _open_osfhandle((intptr_t)copy, _O_RDONLY | _O_BINARY | _O_NOINHERIT);
+    if (file < 0)
+        CloseHandle(copy);
+    return keep_if_regular(file, size);
+}
+#define give_back_file(file) _close(file)
 #define read_file(file, into, size) _read(file, into, (unsigned)min(size, 1u << 30))
 #define close_file(file) _close(file)
 

@@ -47,7 +47,7 @@ def open_at_once(fp: Any) -> Image.Image | None:
         filename, stream = "", fp
     elif kind is io.BufferedReader and _is_open_jpeg(fp):
         # Each of Python's own calls to the system would hand the GIL over.
-        source, filename, stream = (fp.fileno(),), "", fp
+        source, filename, stream = kernel.source_of(fp.fileno()), "", fp
     else:
         return None
     (opened,) = kernel.open_jpegs((source,), _MOST_BYTES_AT_ONCE)
