@@ -82,7 +82,8 @@ def _run_module(name: str, *arguments: str) -> None:
 
 
 def _run_path(path: str, *arguments: str) -> None:
-    full = os.path.join(os.getcwd(), path)
+    # Python normalises a script's path only on Windows.
+    full = os.path.abspath(path) if os.name == "nt" else os.path.join(os.getcwd(), path)
     if os.path.isdir(full) or zipfile.is_zipfile(full):
         _start([path, *arguments], full)
         if sys.flags.safe_path:
