@@ -63,6 +63,7 @@ def test_a_report_reads_as_a_notebook_cells_value():
     assert repr(report) == str(report) and "The same" in repr(report)
 
 
+@needs_posix
 def test_it_names_the_first_sample_and_field_that_differ():
     def load(dataset, index):
         return torch.ones(99), {"label": index + 100 * (index >= 15 and on_a_thread())}

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import random
 import re
@@ -21,6 +22,9 @@ from PIL import (
 from tests.fuzzing import mutate
 from tests.images.rendering import orientation_tag, sampled_jpeg
 from tests.pictures import encode, picture
+
+# Windows refuses while Pillow holds the file, which we have read and closed by then.
+CAN_REMOVE_OPEN_FILES = os.name != "nt"
 
 ENHANCERS = [ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast]
 ENHANCERS += [ImageEnhance.Sharpness]
@@ -65,7 +69,7 @@ class Program:
         self.log = []
 
     def run(self, length):
-        self.path.unlink(missing_ok=True)
+        self.vacate_path()
         self.record("open", None)
         for _ in range(length):
             name = self.random.choice(self.random.choice([DEFERRED, DEFERRED, OTHERS]))
@@ -89,6 +93,12 @@ class Program:
             result = type(result), result.mode, result.size, result.format, result is image
         said = [str(each.message) for each in said if each.category is not ResourceWarning]
         self.log.append((name, result, said))
+
+    def vacate_path(self):
+        if CAN_REMOVE_OPEN_FILES:
+            self.path.unlink(missing_ok=True)
+        else:
+            self.path = self.path.with_name(f"{len(self.log)}.jpg")
 
     def any_image(self):
         return self.pick(*self.images, *self.images[-1:] * 3) if self.images else None
@@ -124,7 +134,7 @@ class Program:
             data = mutate(data, np.random.default_rng(self.random.getrandbits(32)))
         how = self.pick("bytes", "bytes", "path", "file")
         if how != "bytes":
-            self.path.unlink(missing_ok=True)
+            self.vacate_path()
             self.path.write_bytes(data)
         source = self.pick(self.path, str(self.path))
         if how != "path":
@@ -253,13 +263,16 @@ class Program:
         return image
 
     def end(self, image):
+        removals = (
+            lambda: self.path.unlink(),
+            lambda: self.path.unlink() or self.path.write_bytes(b"something else now"),
+        )
         return self.pick(
             image.close,
             image.verify,
             lambda: image.__exit__(None, None, None),
             lambda: self.pick(*self.streams).close(),
-            lambda: self.path.unlink(),
-            lambda: self.path.unlink() or self.path.write_bytes(b"something else now"),
+            *(removals if CAN_REMOVE_OPEN_FILES else ()),
         )()
 
     def describe(self, image):
