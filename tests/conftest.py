@@ -1,9 +1,11 @@
 import gc
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tests import s3
 
@@ -22,6 +24,13 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or each later collection would walk all the libraries that the tests import
+
+
+@pytest.fixture(scope="module", autouse=True)
+def torchs_own_collation():
+    """MONAI registers a collator for the whole process, which rules out the whole-batch routes."""
+    with mock.patch.dict(default_collate_fn_map):
+        yield
 
 
 @pytest.fixture(scope="session")
