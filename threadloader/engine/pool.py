@@ -8,7 +8,6 @@ an interrupted call may have left undone. threading.Condition and Thread.start a
 import atexit
 import math
 import os
-import sys
 import threading
 import traceback
 import weakref
@@ -21,6 +20,7 @@ from time import monotonic, process_time
 
 from ..interrupts import SafeLock, run_uninterrupted
 from ..isolation.gate import Crew, Interrupted
+from ..isolation.stacks import stack_of
 from ..patching import When, activate, patch
 from . import shutdown
 from .jobs import Job, Worker
@@ -191,12 +191,12 @@ class Pool:
 
     def report(self, job: Job) -> str:
         """Says what the workers that hold up `job` are doing, with their stacks."""
-        running, threads, frames = self._running.copy(), self._threads.copy(), sys._current_frames()
+        running, threads = self._running.copy(), self._threads.copy()
         culprits = [job.worker] if job.worker in running and not self.crew.turns else list(running)
         lines = []
         for number in sorted(culprits):
-            frame = frames.get(threads[number].ident or 0)
-            stack = "".join(traceback.format_stack(frame)) if frame else ""
+            frames = reversed(stack_of(threads[number]))
+            stack = "".join(traceback.StackSummary.extract(frames).format())
             lines.append(f"Worker {number} is {self.workers[number].activity()}:\n{stack}")
         return "".join(lines)
 

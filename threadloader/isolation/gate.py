@@ -9,9 +9,7 @@ waits looks again by itself in case it was not woken.
 
 import logging
 import os
-import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +21,7 @@ from ..interrupts import SafeLock
 from ..patching import When, patch
 from . import thread_locals
 from .current import current
+from .stacks import stack_of
 
 _FORK_SECONDS = 2.0  # for which a fork waits for a sample
 _FORK_IMPORT_SECONDS = 30.0  # an import holds its lock throughout, and does end
@@ -367,10 +366,7 @@ def _workers() -> list[threading.Thread]:
 
 
 def _a_worker_is_importing() -> bool:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # a cycle would keep the callers' variables alive
-    tops = [frames.get(each.ident or 0) for each in _workers()]
-    stacks = (traceback.walk_stack(top) for top in tops if top)
+    stacks = map(stack_of, _workers())
     return any(frame.f_code.co_name == "_find_and_load" for stack in stacks for frame, _ in stack)
 
 
